@@ -10,7 +10,7 @@ from benchmarks.measure import Contender, Contest
 from benchmarks.results import OURS, Label
 from benchmarks.suites.workload import explain, torch_library
 from rnnfast.forecast import Forecaster
-from rnnfast.forecast.graphs import replayed
+from rnnfast.forecast.model.graphs import replayed
 from rnnfast.forecast.timing import matched_trainers
 
 TITLE = "Forecaster step"

@@ -11,17 +11,19 @@ import pandas as pd
 import torch
 
 import rnnfast
-from rnnfast.forecast import evaluate, predict, store, team
-from rnnfast.forecast.covariates import Covariates
+from rnnfast.forecast import processes, store
+from rnnfast.forecast.data.covariates import Covariates
+from rnnfast.forecast.data.frames import Data
+from rnnfast.forecast.data.panel import Panel, split
 from rnnfast.forecast.errors import DataError, check_count, check_positive, listing
-from rnnfast.forecast.fitted import Fitted
-from rnnfast.forecast.frames import Data
-from rnnfast.forecast.layout import Layout
-from rnnfast.forecast.network import Seq2Seq
-from rnnfast.forecast.panel import Panel, split
+from rnnfast.forecast.model import predict
+from rnnfast.forecast.model.fitted import Fitted
+from rnnfast.forecast.model.layout import Layout
+from rnnfast.forecast.model.network import Seq2Seq
+from rnnfast.forecast.model.train import Trainer, seeded, train
+from rnnfast.forecast.model.windows import Windows
+from rnnfast.forecast.scores import evaluate
 from rnnfast.forecast.settings import FEWEST_STEPS, Settings, check, choose, device_name
-from rnnfast.forecast.train import Trainer, seeded, train
-from rnnfast.forecast.windows import Windows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -162,7 +164,7 @@ class Forecaster:
         self._note(f"Settings: {layout.settings}")
         if self.verbose:
             self._note(f"Kernel: {_explain(trainer)}")
-        with seeded(layout.settings, team.rank()):
+        with seeded(layout.settings, processes.rank()):
             network, checks, interrupted = train(trainer, held_out, origins, max_steps, time_limit, self._talks)
         with seeded(layout.settings):
             horizon = layout.settings.horizon
@@ -242,7 +244,7 @@ class Forecaster:
 
         With `path` the chart is saved there. Without, it is a pyplot figure, for a notebook or `pyplot.show()`.
         """
-        from rnnfast.forecast import plot  # matplotlib takes most of a second
+        from rnnfast.forecast.charts import plot  # matplotlib takes most of a second
 
         levels, panel = predict.check_levels(level), self.fitted.lay_out(data).knowing(future)
         names = [series] if isinstance(series, str) else list(panel.tracks if series is None else series)
@@ -255,7 +257,7 @@ class Forecaster:
 
     def plot_loss(self, *, path: FilePath | None = None) -> "Figure":
         """Draws the training loss and the held-out score against the step. `path` is as in `plot`."""
-        from rnnfast.forecast import plot
+        from rnnfast.forecast.charts import plot
 
         with plot.canvas(path) as figure:
             plot.loss_chart(figure, self.fitted.checks)
@@ -284,7 +286,7 @@ class Forecaster:
         return Trainer(Windows(training, layout), fused=fused)
 
     def _prepare(self, data: Data, validation: Data | None) -> tuple[Panel, Panel, Layout]:
-        team.join()
+        processes.join()
         training, whole = split(data, validation, max(FEWEST_STEPS, self.horizon), self.covariates.of(data))
         settings = choose(self._given, training, whole)
         if len(_constant(training)) == len(training.tracks):
@@ -293,7 +295,7 @@ class Forecaster:
 
     @property
     def _talks(self) -> bool:
-        return self.verbose and team.rank() == 0
+        return self.verbose and processes.rank() == 0
 
     def _note(self, text: str) -> None:
         if self._talks:

@@ -7,15 +7,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from rnnfast.forecast import team
+from rnnfast.forecast import processes
+from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.errors import DataError, check_choice, check_count, check_positive
 from rnnfast.forecast.limits import MOST
-from rnnfast.forecast.network import CELLS
-from rnnfast.forecast.panel import Panel
 
 LEAST = {"horizon": 1, "history": 2, "gap": 0, "hidden_size": 1, "segment": 1, "batch_size": 1, "seed": 0}
 CHOICES = {
-    "cell": CELLS,
+    "cell": ("lstm", "gru", "rnn"),
     "scaling": ("window", "global"),
     "joint": (False, True),
     "calendar": (False, True),
@@ -114,7 +113,7 @@ def choose(given: dict[str, Any], training: Panel, whole: Panel) -> Settings:
         "device": default_device(),
     }
     if "seed" not in given:
-        chosen["seed"] = team.largest(int(torch.randint(2**31, ())))
+        chosen["seed"] = processes.largest(int(torch.randint(2**31, ())))
     return Settings(**chosen | given)
 
 

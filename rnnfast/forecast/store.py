@@ -18,14 +18,14 @@ import pandas as pd
 import safetensors.numpy
 import torch
 
-from rnnfast.forecast.covariates import Covariates
-from rnnfast.forecast.fitted import Fitted
-from rnnfast.forecast.layout import Layout
-from rnnfast.forecast.output import replacing
-from rnnfast.forecast.panel import Panel, Track
+from rnnfast.forecast.data.covariates import Covariates
+from rnnfast.forecast.data.panel import Panel, Track
+from rnnfast.forecast.data.spacing import Spacing
+from rnnfast.forecast.files.output import replacing
+from rnnfast.forecast.model.fitted import Fitted
+from rnnfast.forecast.model.layout import Layout
+from rnnfast.forecast.model.train import Check
 from rnnfast.forecast.settings import Settings, check, default_device
-from rnnfast.forecast.spacing import Spacing
-from rnnfast.forecast.train import Check
 
 FORMAT, VERSION = "rnnfast.forecaster", 1
 

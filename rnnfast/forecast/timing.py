@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from rnnfast.forecast.data.frames import Data
 from rnnfast.forecast.forecaster import Forecaster
-from rnnfast.forecast.frames import Data
-from rnnfast.forecast.train import Trainer, seeded
+from rnnfast.forecast.model.train import Trainer, seeded
 
 # Relative to each tensor's largest value. On a GPU both sides round their operands to TF32.
 TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from rnnfast.forecast import attention
+from rnnfast.forecast.model import attention
 from tests.compare import TOLERANCES, assert_close
 
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 from pandas.testing import assert_frame_equal
 
-from rnnfast.forecast import DataError, train
-from rnnfast.forecast.panel import split
-from rnnfast.forecast.windows import Windows
+from rnnfast.forecast import DataError
+from rnnfast.forecast.data.panel import split
+from rnnfast.forecast.model import train
+from rnnfast.forecast.model.windows import Windows
 from tests.forecast.samples import small, to_long, walks, waves
 
 DATA = waves(212)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from rnnfast.forecast import Forecaster
-from rnnfast.forecast.frames import observations
-from rnnfast.forecast.panel import Panel
+from rnnfast.forecast.data.frames import observations
+from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.settings import find_season
 from tests.forecast.samples import small, walks, waves
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rnnfast.forecast import network
+from rnnfast.forecast.model import network
 from rnnfast.forecast.timing import matched_trainers
 from tests.forecast.samples import small, waves
 

@@ -1,0 +1,1 @@
+"""Forecasts as pictures: static charts, and the explorer's page."""

@@ -1,0 +1,1 @@
+"""Series and their covariates, laid out on one calendar."""

@@ -1,0 +1,1 @@
+"""The network, what it is fed, how it is trained and how it forecasts."""
