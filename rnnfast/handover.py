@@ -62,7 +62,7 @@ def _on_gpu(stack: Stack, batch: Batch) -> str | None:
 @functools.cache
 def _hardware_gain(dtype: torch.dtype) -> int:
     """0 if the processor has no product instructions for `dtype`."""
-    from rnnfast_kernels.cpu.host import ENABLED
+    from rnnfast_kernels.cpu.codegen.host import ENABLED
 
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     if not torch.backends.mkldnn.is_available():

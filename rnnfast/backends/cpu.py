@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from rnnfast.call import Call, Gradients, Needs, Outputs, Unsupported, Upstream, flatten, group_weights
-from rnnfast_kernels.cpu import host
-from rnnfast_kernels.cpu.launch import Launcher
-from rnnfast_kernels.cpu.pool import Pool
-from rnnfast_kernels.cpu.schedule import Wanted
+from rnnfast_kernels.cpu.codegen import host
+from rnnfast_kernels.cpu.plan.launch import Launcher
+from rnnfast_kernels.cpu.plan.schedule import Wanted
+from rnnfast_kernels.cpu.runtime.threads import Pool
 from rnnfast_kernels.problem import Problem
 
 # Outside Windows this reaches all that torch links to: its own libraries, and libc.

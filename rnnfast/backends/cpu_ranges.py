@@ -7,14 +7,15 @@ from torch import Tensor
 
 from rnnfast.backends import DTYPES
 from rnnfast.backends.cpu import pool
-from rnnfast_kernels.cpu import attention, dropout, native
+from rnnfast_kernels.cpu.codegen import compiler
+from rnnfast_kernels.cpu.stages import attention, noise
 
 _GRAIN = 1 << 15  # elements of work that repay waking a thread
 
 
 def dropout_mask(shape: Sequence[int], dtype: torch.dtype, seed: int, threshold: int, scale: float) -> Tensor:
     mask = torch.empty(shape, dtype=dtype if dtype is torch.float64 else torch.float32, device="cpu")
-    _run(dropout.fill, mask.numel(), 1, [mask], seed, threshold, scale)
+    _run(noise.fill, mask.numel(), 1, [mask], seed, threshold, scale)
     return mask if mask.dtype is dtype else mask.to(dtype)
 
 
@@ -41,13 +42,13 @@ def sum_of_outer_products(weights: Tensor, vectors: Tensor) -> Tensor:
     return out
 
 
-def _run_attention(kernel: native.Kernel, *tensors: Tensor) -> None:
+def _run_attention(kernel: compiler.Kernel, *tensors: Tensor) -> None:
     count, (steps, batch, width) = tensors[0].shape[0], tensors[1].shape
     _run(kernel, batch, count * steps * width, tensors, count, steps, width)
 
 
-def _run(kernel: native.Kernel, count: int, work: int, tensors: Sequence[Tensor], *scalars: float) -> None:
+def _run(kernel: compiler.Kernel, count: int, work: int, tensors: Sequence[Tensor], *scalars: float) -> None:
     """Runs `kernel` over `count` items of `work` elements each. A tensor's rows lie along its first axis."""
-    function, frame = native.ranged(kernel, DTYPES[tensors[0].dtype])
+    function, frame = compiler.ranged(kernel, DTYPES[tensors[0].dtype])
     rows = [word for tensor in tensors for word in (tensor.data_ptr(), tensor.stride(0) * tensor.itemsize)]
     pool.run(function, count, -(-_GRAIN // work), frame.pack(*rows, *scalars))

@@ -4,7 +4,7 @@ import torch
 
 from rnnfast import shortcut
 from rnnfast.backends import cpu
-from rnnfast_kernels.cpu import launch
+from rnnfast_kernels.cpu.plan import launch
 from tests.cpu.fences import Fences
 
 

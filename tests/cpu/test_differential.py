@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 import rnnfast
 from rnnfast import backends, reference
 from rnnfast_kernels.cells import NORM_EPSILON
-from rnnfast_kernels.cpu import launch
+from rnnfast_kernels.cpu.plan import launch
 from tests.cases import KINDS, draw_case
 from tests.compare import TOLERANCES, assert_close, results
 

@@ -49,9 +49,9 @@ print(rnnfast.explain(layer, torch.randn(6, 23, 7)))
 # Numba types the kernels on this machine, as 128-bit vectors in 32 registers; LLVM then lowers them for ARM.
 NEON = """
 from llvmlite import binding as llvm
-from rnnfast_kernels.cpu import host
+from rnnfast_kernels.cpu.codegen import host
 host.REGISTERS = 32
-from rnnfast_kernels.cpu import native
+from rnnfast_kernels.cpu.codegen import compiler
 from rnnfast_kernels.cpu.stages import cell, products
 from rnnfast_kernels.problem import Cell
 
@@ -59,7 +59,7 @@ llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1", opt=3)
 for kernel in (products.multiply, cell.forward(Cell("lstm"), False)):
-    module = native.stage_module(kernel, "float32")
+    module = compiler.stage_module(kernel, "float32")
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     print(machine.emit_assembly(module).count("fmla\\tv"))
 """

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rnnfast_kernels.cpu import team
-from rnnfast_kernels.cpu.partition import partition
+from rnnfast_kernels.cpu.plan.partition import partition
+from rnnfast_kernels.cpu.runtime.threads import LARGEST_TEAM
 from rnnfast_kernels.problem import Cell, Problem
 
 LSTM = Problem(Cell("lstm"), "float32", 100, 64, 64, 64)
@@ -17,7 +17,7 @@ def test_every_partition_can_be_run(steps, batch, inputs, hidden, directions, th
     groups, size, blocks, chunk_steps, unpacked, threaded = partition(problem, threads)
     assert 1 <= groups <= blocks <= batch
     assert blocks % groups == 0
-    assert 1 <= size <= team.LARGEST
+    assert 1 <= size <= LARGEST_TEAM
     assert directions * groups * size <= threads if threaded else size == 1
     assert not unpacked or (blocks == 1 and chunk_steps >= steps)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import rnnfast
-from rnnfast_kernels.cpu import launch
-from rnnfast_kernels.cpu.partition import Partition
+from rnnfast_kernels.cpu.plan import launch
+from rnnfast_kernels.cpu.plan.partition import Partition
 from tests.cases import CLASSES, draw_case, random_state
 from tests.compare import check_layer, results
 

@@ -5,9 +5,9 @@ units, so that a member of a team owns one stretch of it. The last block is padd
 a kernel that sums along a row must keep it out.
 """
 
-from ..records import Share
-from ..vector import Rows, inline
-from ..words import read_byte
+from ..codegen.scalar import read_byte
+from ..codegen.vector import Rows, inline
+from ..runtime.records import Share
 
 
 @inline

@@ -5,9 +5,9 @@ from typing import Any
 
 from ...cells import equations
 from ...problem import SKIP, Cell
-from ..arithmetic import ARITHMETIC
-from ..records import Share
-from ..vector import Rows, Vector, head, inline, lanes_of, zero_of
+from ..codegen.arithmetic import ARITHMETIC
+from ..codegen.vector import Rows, Vector, head, inline, lanes_of, zero_of
+from ..runtime.records import Share
 from . import blocks, flagged
 
 

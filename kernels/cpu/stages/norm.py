@@ -1,8 +1,8 @@
 """Layer norm over a row of gates. Sums along a row need all of it, so here a team splits the rows."""
 
 from ...cells import NORM_EPSILON
-from ..records import Share
-from ..vector import Rows, Vector, head, inline, lanes_of, sqrt, total, zero_of
+from ..codegen.vector import Rows, Vector, head, inline, lanes_of, sqrt, total, zero_of
+from ..runtime.records import Share
 from . import blocks, portion
 
 

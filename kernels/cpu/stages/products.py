@@ -4,9 +4,9 @@ A packed matrix has `depth` rows. Each member's vectors are cut into panels as w
 is stored densely, so a tile streams through it. With a depth of one, that is simply a padded row.
 """
 
-from ..records import Share
-from ..tiles import PANEL, product_tile, tile_rows, transpose_tile, transposed_product_tile
-from ..vector import Rows, absent, inline, lanes_of, prefetch, reshaped, shifted, zero_of
+from ..codegen.tiles import PANEL, product_tile, tile_rows, transpose_tile, transposed_product_tile
+from ..codegen.vector import Rows, absent, inline, lanes_of, prefetch, reshaped, shifted, zero_of
+from ..runtime.records import Share
 from . import blocks
 
 DEPTH_BLOCK = 512  # keeps a panel and the rows it meets in the second-level cache

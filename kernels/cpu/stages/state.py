@@ -1,15 +1,10 @@
 """Moving rows about, and what steers the state between steps: skips, resets, dropout masks and zoneout."""
 
-from typing import Any
-
-import numpy as np
-from llvmlite import ir
-
-from ... import noise
 from ...problem import SKIP
-from ..records import Share
-from ..vector import I32, I64, Emitter, Rows, Vector, VectorType, at_most, inline, lanes_of, primitive, zero_of
+from ..codegen.vector import Rows, lanes_of, zero_of
+from ..runtime.records import Share
 from . import blocks, flagged
+from .noise import zone
 
 
 def copy(share: Share, source: Rows, out: Rows, width: int, flags: Rows, bit: int) -> None:
@@ -35,22 +30,6 @@ def combine(share: Share, source: Rows, factor: Rows, start: Rows, out: Rows, wi
         for column in range(first * lanes, last * lanes, lanes):
             value = source[r, column] * factor[r, column, width - column] if factor else source[r, column]
             out[r, column] = value + start[r, column] if start else value
-
-
-@primitive(VectorType)
-def draw(e: Emitter, seeds: Any, r: Any, column: Any, count: Any, t: Any) -> Any:
-    """Zoneout's numbers for a vector of units, from their int32 seeds."""
-    integers, mask = ir.VectorType(I32, e.lanes), e.first_lanes(count)
-    pointer = e.gep(e.pointer(seeds, r, I64(0)), [e.mul(column, I64(4))])
-    return e.sitofp(noise.emit_draw(e.builder, e.read(pointer, mask, integers), e.splat(e.trunc(t, I32))), e.type)
-
-
-@inline
-def zone(seeds: Rows, zoneout: float, r: int, column: int, count: int, t: int, kept: Vector, new: Vector) -> Vector:
-    """`kept` for the units that zoneout holds and `new` for the others; without seeds, the expectation."""
-    if seeds:
-        return at_most(np.rint(zoneout * 2**noise.BITS), draw(seeds, r, column, count, t), new, kept)
-    return kept * zoneout + new * (1.0 - zoneout) if zoneout else new
 
 
 def hold(share: Share, old: Rows, new: Rows, out: Rows, width: int, flags: Rows) -> None:

@@ -1,8 +1,8 @@
 """Products on weights in torch's own (gates * units, depth) layout, for so few rows that packing would cost more."""
 
-from ..records import Share
-from ..tiles import dot_tile
-from ..vector import Rows, element, lanes_of, shifted, zero_of
+from ..codegen.tiles import dot_tile
+from ..codegen.vector import Rows, element, lanes_of, shifted, zero_of
+from ..runtime.records import Share
 from . import blocks
 
 

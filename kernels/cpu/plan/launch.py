@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..problem import Problem
-from . import native
-from .host import CORES, LINE_BYTES, VECTOR_BYTES
-from .operands import STRIDE_WORDS, launch_format
+from ...problem import Problem
+from ..codegen import compiler
+from ..codegen.host import CORES, LINE_BYTES, VECTOR_BYTES
+from ..runtime import loop
+from ..runtime.operands import STRIDE_WORDS, launch_format
+from ..runtime.threads import Pool
 from .partition import Partition, partition, patience
-from .pool import Pool
 from .program import Program
 from .schedule import Backward, Forward, Wanted
 
@@ -41,7 +42,7 @@ class Launcher:
 
         self._itemsize = np.dtype(problem.dtype).itemsize
         self._dense = self.strides(None, None, None, problem.steps * problem.batch)
-        self._pool, self._loop = pool, native.time_loop()
+        self._pool, self._loop = pool, compiler.entry(loop.work)
         self._grain = 1 if division.threaded else self._workers
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from ..activations import Arithmetic
+from ...activations import Arithmetic
 from .vector import FUSE, Emitter, VectorType, at_most, inline, primitive
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..problem import Problem
-from . import operands, records
-from .host import VECTOR_BYTES
+from ...problem import Problem
+from ..codegen.host import VECTOR_BYTES
+from ..runtime import operands, records
+from ..runtime.records import View
 from .partition import Partition
 from .program import ABSENT, Arena
-from .records import View
 
 
 class Link(NamedTuple):

@@ -6,9 +6,9 @@ memory is (T, B, H), and the weights are (S, B, T).
 
 import math
 
-from .arithmetic import exp_of_negative
-from .tiles import dot_tile
-from .vector import Rows, at_most, element, head, inline, lanes_of, reshaped, shifted, total, zero_of
+from ..codegen.arithmetic import exp_of_negative
+from ..codegen.tiles import dot_tile
+from ..codegen.vector import Rows, at_most, element, head, inline, lanes_of, reshaped, shifted, total, zero_of
 
 
 @inline

@@ -7,14 +7,9 @@ on data that is still in cache.
 
 from typing import NamedTuple
 
-from ..problem import SKIP
-from . import records
-from .host import LINE_BYTES
-from .operands import STARTS, TAPE
-from .records import Launch, Program, Section, Share, Stage, View
-from .team import meet
-from .vector import inline
-from .words import (
+from ...problem import SKIP
+from ..codegen.host import LINE_BYTES
+from ..codegen.scalar import (
     FLUSH_TO_ZERO,
     WORD,
     call,
@@ -25,6 +20,11 @@ from .words import (
     swap_float_mode,
     write_words,
 )
+from ..codegen.vector import inline
+from . import records
+from .operands import STARTS, TAPE
+from .records import Launch, Program, Section, Share, Stage, View
+from .threads import meet
 
 read_launch, read_program, read_section, read_stage, read_view = map(reader, (Launch, Program, Section, Stage, View))
 LAUNCH_BYTES, SECTION_BYTES, STAGE_BYTES, VIEW_BYTES, SHARE_BYTES = (

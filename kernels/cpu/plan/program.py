@@ -3,12 +3,13 @@
 import array
 from typing import Any, NamedTuple
 
-from ..problem import Problem
-from . import native, operands, records
-from .host import LINE_BYTES, VECTOR_BYTES
+from ...problem import Problem
+from ..codegen import compiler
+from ..codegen.host import LINE_BYTES, VECTOR_BYTES
+from ..codegen.scalar import WORD
+from ..runtime import operands, records
+from ..runtime.records import Section, Stage, View
 from .partition import Partition
-from .records import Section, Stage, View
-from .words import WORD
 
 ABSENT = View(records.CONSTANT, 0)
 
@@ -53,7 +54,7 @@ class Stages:
     def run(self, kernel: Any, *arguments: View | int, all_rows: bool = False) -> None:
         """Adds a call. `kernel` is a stage kernel, or a tuple of its builder and that builder's settings."""
         function, *settings = kernel if isinstance(kernel, tuple) else (kernel,)
-        address = native.stage(function, self.dtype, *settings)
+        address = compiler.stage(function, self.dtype, *settings)
         words = list(Stage(address, records.ALL if all_rows else self.scope, len(arguments)))
         for argument in arguments:
             words += argument if isinstance(argument, View) else View(records.CONSTANT, argument)

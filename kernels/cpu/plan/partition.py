@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..problem import Problem
-from . import team
-from .host import L2_BYTES, NAME, VECTOR_BYTES
+from ...problem import Problem
+from ..codegen.host import L2_BYTES, NAME, VECTOR_BYTES
+from ..runtime.threads import LARGEST_TEAM
 
 # The model's constants, in cycles. A core does two vector multiply-adds in one.
 POINTWISE = 30  # per vector of units, whatever the cell
@@ -44,7 +44,7 @@ def partition(problem: Problem, threads: int) -> Partition:
     )
     most_groups = min(problem.batch, max(2, each * COPY_BYTES // weight_bytes))
     divisions = [(1, 1)] + [
-        (min(each // size, most_groups), size) for size in range(1, min(each, unit_blocks, team.LARGEST) + 1)
+        (min(each // size, most_groups), size) for size in range(1, min(each, unit_blocks, LARGEST_TEAM) + 1)
     ]
     groups, size = min(divisions, key=lambda division: cycles(problem, *division) + FORK * (division != (1, 1)))
     threaded = groups * size > 1 or (min(threads, problem.directions) > 1 and cycles(problem, 1, 1) > FORK)

@@ -5,16 +5,16 @@ A member of a team owns the same units in every stage, so it needs a barrier onl
 
 from typing import NamedTuple
 
-from ..problem import RESET, SKIP, Problem
-from . import operands, records
-from .host import VECTOR_BYTES
+from ...problem import RESET, SKIP, Problem
+from ..codegen.host import VECTOR_BYTES
+from ..runtime import operands, records
+from ..runtime.operands import FLAGS, ZONEOUT, X
+from ..runtime.records import View
+from ..stages import cell, norm, products, unpacked
+from ..stages.state import combine, copy, emit, emit_backward, hold
 from .layout import Layout, Link
-from .operands import FLAGS, ZONEOUT, X
 from .partition import Partition
 from .program import ABSENT, Arena, Draft, Program, Stages
-from .records import View
-from .stages import cell, norm, products, unpacked
-from .stages.state import combine, copy, emit, emit_backward, hold
 
 
 class Wanted(NamedTuple):

@@ -13,11 +13,10 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from .. import cache
-from . import host, loop
-from .records import Share
+from ... import cache
+from . import host
+from .scalar import WORD
 from .vector import I32, I64, RowsType, inline
-from .words import WORD
 
 Kernel = Callable[..., Any]
 _ENTRY = "entry"
@@ -26,9 +25,10 @@ _engines: list[Any] = []  # they own the loaded code
 
 
 @functools.cache
-def time_loop() -> int:
-    """The address of `loop.work`, as a C function."""
-    return _load("work", time_loop_module)
+def entry(kernel: Kernel) -> int:
+    """The address of a function of three integers, as a C function."""
+    key = kernel.__module__, kernel.__name__
+    return _load(key, lambda: _module(kernel, [types.int64] * 3, 3, lambda builder, arguments: arguments))
 
 
 @functools.cache
@@ -51,22 +51,22 @@ def ranged(kernel: Kernel, dtype: str) -> tuple[int, struct.Struct]:
     return _load(key, lambda: _module(kernel, kinds, 3, arguments)), struct.Struct(frame)
 
 
-def time_loop_module() -> Any:
-    return _module(loop.work, [types.int64] * 3, 3, lambda builder, arguments: arguments)
-
-
 def stage_module(kernel: Kernel, dtype: str) -> Any:
     """A stage takes a `Share` first. Its entry takes a frame that holds the share, then two words per argument."""
     kinds, words = _kinds(kernel, dtype), {types.int64: "q_", types.float64: "d_"}
-    frame = "q" * len(Share._fields) + "".join(words.get(kind, "qq") for kind in kinds[1:])
+    frame = "q" * len(kinds[0]) + "".join(words.get(kind, "qq") for kind in kinds[1:])
     return _module(kernel, kinds, 1, lambda builder, given: _read_frame(builder, given[0], frame))
 
 
 def _kinds(kernel: Kernel, dtype: str) -> list[Any]:
-    """The Numba types of parameters annotated as `Share`, `int`, `float` or `Rows`."""
-    known = {Share: types.NamedUniTuple(types.int64, len(Share._fields), Share), int: types.int64, float: types.float64}
-    parameters = inspect.signature(kernel).parameters.values()
-    return [known.get(parameter.annotation) or RowsType(getattr(types, dtype)) for parameter in parameters]
+    """The Numba types of parameters annotated as a record of integers, `int`, `float` or `Rows`."""
+
+    def kind(annotation: Any) -> Any:
+        if hasattr(annotation, "_fields"):
+            return types.NamedUniTuple(types.int64, len(annotation._fields), annotation)
+        return {int: types.int64, float: types.float64}.get(annotation) or RowsType(getattr(types, dtype))
+
+    return [kind(parameter.annotation) for parameter in inspect.signature(kernel).parameters.values()]
 
 
 def _read_frame(builder: Any, address: Any, frame: str) -> list[Any]:
