@@ -17,12 +17,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import ROOT, grids, tables, tune
-from benchmarks.grids import Shape
-from benchmarks.measure import Case, measure
-from benchmarks.results import OURS, Environment, Results, Row
-from benchmarks.suites import layers
-from benchmarks.worker import JobFailed, Worker
+from benchmarks import ROOT
+from benchmarks.gpu import tune
+from benchmarks.harness import tables
+from benchmarks.harness.measure import Case, measure
+from benchmarks.harness.results import OURS, Environment, Results, Row
+from benchmarks.harness.worker import JobFailed, Worker
+from benchmarks.suites import grids, layers
+from benchmarks.suites.grids import Shape
 
 
 class Budget(NamedTuple):

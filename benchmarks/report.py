@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import ROOT, chart, results, tables
-from benchmarks.results import OURS, Results
+from benchmarks import ROOT
+from benchmarks.harness import chart, results, tables
+from benchmarks.harness.results import OURS, Results
 from benchmarks.suites import SUITES
 
 DOCS = ROOT / "docs"

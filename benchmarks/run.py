@@ -15,9 +15,10 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks import report, results, tables
-from benchmarks.measure import Case, measure
-from benchmarks.results import Environment, Label, Results, Row
+from benchmarks import report
+from benchmarks.harness import results, tables
+from benchmarks.harness.measure import Case, measure
+from benchmarks.harness.results import Environment, Label, Results, Row
 from benchmarks.suites import SUITES
 
 SECONDS = 1.2  # of timing per row
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     os.environ["RNNFAST_STRICT"] = "1"
     session = Session(suites or list(SUITES), options.seconds)
-    module = str(Path(__file__).with_name("bench_suites.py"))
+    module = str(Path(__file__).with_name("harness") / "bench_suites.py")
     status = pytest.main(
         [module, "--benchmark-columns=median,iqr,rounds", "--benchmark-sort=name", *for_pytest], plugins=[session]
     )

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.measure import Contender, Contest
-from benchmarks.results import OURS, Label
+from benchmarks.harness.measure import Contender, Contest
+from benchmarks.harness.results import OURS, Label
 from benchmarks.suites.workload import explain, torch_library
 from rnnfast.forecast import Forecaster
 from rnnfast.forecast.model.graphs import replayed

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-from benchmarks.grids import Shape
-from benchmarks.measure import Answer, Contender, Contest, Ran
-from benchmarks.results import OURS, Label
+from benchmarks.harness.measure import Answer, Contender, Contest, Ran
+from benchmarks.harness.results import OURS, Label
+from benchmarks.suites.grids import Shape
 from benchmarks.suites.workload import explain
 from rnnfast import backends
 

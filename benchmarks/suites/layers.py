@@ -10,11 +10,10 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnnfast
-from benchmarks import grids
-from benchmarks.grids import Shape
-from benchmarks.measure import Contender, Contest, Ran
-from benchmarks.results import HELD_TO, OURS, Label
-from benchmarks.suites import onnx_runtime
+from benchmarks.harness.measure import Contender, Contest, Ran
+from benchmarks.harness.results import HELD_TO, OURS, Label
+from benchmarks.suites import grids, onnx_runtime
+from benchmarks.suites.grids import Shape
 from benchmarks.suites.workload import CELLS, MODES, Workload, explain, random_lengths, torch_library
 
 TITLE = "Layers"

@@ -1,7 +1,6 @@
 """The layers on CPU shapes far from the grid: tiny, ragged, lopsided and large."""
 
-from benchmarks import grids
-from benchmarks.suites import layers
+from benchmarks.suites import grids, layers
 
 TITLE = "Odd shapes"
 

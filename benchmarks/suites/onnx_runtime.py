@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from benchmarks.measure import Answer, Contender, Ran
+from benchmarks.harness.measure import Answer, Contender, Ran
 
 NAME = "ONNX Runtime"
 

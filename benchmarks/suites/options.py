@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 import rnnfast
-from benchmarks.grids import Shape
-from benchmarks.measure import Contender, Contest, Ran
-from benchmarks.results import OURS, Label
+from benchmarks.harness.measure import Contender, Contest, Ran
+from benchmarks.harness.results import OURS, Label
+from benchmarks.suites.grids import Shape
 from benchmarks.suites.loop import NEED_NO_LOOP, around_torch, python_loop
 from benchmarks.suites.workload import CELLS, MODES, Workload, explain, random_lengths, torch_library
 

@@ -1,7 +1,6 @@
 """How an LSTM's time and memory grow on a CPU with each of T, B and H."""
 
-from benchmarks import grids
-from benchmarks.suites import layers
+from benchmarks.suites import grids, layers
 
 TITLE = "Growth with T, B and H"
 

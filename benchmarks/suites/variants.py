@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from benchmarks.grids import Shape
-from benchmarks.measure import Contest
-from benchmarks.results import Label
+from benchmarks.harness.measure import Contest
+from benchmarks.harness.results import Label
+from benchmarks.suites.grids import Shape
 from benchmarks.suites.layers import LayerCase
 from benchmarks.suites.workload import CELLS, MODES
 

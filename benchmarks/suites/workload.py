@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 import rnnfast
-from benchmarks.grids import Shape
-from benchmarks.measure import Answer, Ran
+from benchmarks.harness.measure import Answer, Ran
+from benchmarks.suites.grids import Shape
 
 CELLS = ("LSTM", "GRU", "RNN")
 MODES = ("training", "inference")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.measure import Contender, Contest, Ran
-from benchmarks.results import OURS, Label
+from benchmarks.harness.measure import Contender, Contest, Ran
+from benchmarks.harness.results import OURS, Label
 
 
 class Planted(NamedTuple):

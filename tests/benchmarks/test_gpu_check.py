@@ -3,13 +3,15 @@ import time
 import pytest
 import torch
 
-from benchmarks import gpu_check, results, tune
-from benchmarks.grids import Shape
-from benchmarks.results import OURS, Entry, Row
+from benchmarks import gpu_check
+from benchmarks.gpu import tune
+from benchmarks.harness import results
+from benchmarks.harness.results import OURS, Entry, Row
+from benchmarks.harness.worker import JobFailed, Worker
+from benchmarks.suites.grids import Shape
 from benchmarks.suites.layers import LayerCase
-from benchmarks.worker import JobFailed, Worker
+from emulator.backend import Emulation
 from tests.benchmarks.planted import Planted
-from tests.cuda.targets import Emulated
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +75,7 @@ def test_a_candidate_runs_on_its_own_plan():
     )
     by_tier = {candidate.variant.tier: candidate for candidate in found}
     assert set(by_tier) == {"block", "cluster", "grid", "step"}
-    with Emulated().running():
+    with Emulation().running():
         for tier in ("grid", "step"):
             contest = tune.run(tune.Candidate.contest, by_tier[tier])
             assert f"CUDA {tier} tier" in contest.contenders[OURS].ran.description

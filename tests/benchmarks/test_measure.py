@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import measure
-from benchmarks.measure import Contender, Contest, Ran, WrongAnswer
-from benchmarks.results import OURS
+from benchmarks.harness import measure
+from benchmarks.harness.measure import Contender, Contest, Ran, WrongAnswer
+from benchmarks.harness.results import OURS
 from tests.benchmarks.planted import Planted
 
 TRUTH = torch.tensor([1.0, -2.0, 4.0], dtype=torch.float64)

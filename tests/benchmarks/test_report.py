@@ -3,8 +3,9 @@ import shutil
 import pytest
 from matplotlib.image import imread
 
-from benchmarks import report, results, tables
-from benchmarks.results import OURS, Entry, Environment, Label, Results, Row
+from benchmarks import report
+from benchmarks.harness import results, tables
+from benchmarks.harness.results import OURS, Entry, Environment, Label, Results, Row
 
 CPU = Environment("cpu", "Test CPU", 2, {"torch": "2.13.0"}, "2020-01-01")
 GPU = CPU._replace(device="cuda", hardware="Test GPU")

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks import ROOT, results, run
+from benchmarks import ROOT, run
+from benchmarks.harness import results
 
 # pytest cannot be entered twice in one process.
 WITH_PLANTED_SUITE = """

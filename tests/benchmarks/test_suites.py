@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import rnnfast
-from benchmarks import grids
-from benchmarks.grids import Shape
-from benchmarks.measure import measure
-from benchmarks.results import OURS
-from benchmarks.suites import SUITES, forecaster, layers, options, variants, workload
+from benchmarks.harness.measure import measure
+from benchmarks.harness.results import OURS
+from benchmarks.suites import SUITES, forecaster, grids, layers, options, variants, workload
+from benchmarks.suites.grids import Shape
 from benchmarks.suites.loop import NEED_NO_LOOP, python_loop
 from rnnfast import backends
 

@@ -1,7 +1,6 @@
 """Where the CUDA tests run: the emulator, behind the real layers, planner and argument packing, or a real GPU."""
 
 import contextlib
-import dataclasses
 import os
 from unittest import mock
 
@@ -9,35 +8,19 @@ import pytest
 import torch
 
 import rnnfast
-from rnnfast import backends, precision
+from emulator.backend import Emulation, forget_plans
+from rnnfast import backends
 from rnnfast.backends import cuda as backend
-from rnnfast.backends.cuda import programs, runtime
-from rnnfast_kernels.cuda import build, driver, planner
-from tests import compare, emulator
-
-from . import cublas
+from rnnfast.backends.cuda import runtime
+from rnnfast_kernels.cuda import planner
+from tests import compare
 
 THOROUGH = os.environ.get("RNNFAST_THOROUGH") == "1"
-STREAM = 0x5500_0000_1234
 
 
 def thorough(*values):
     """A case that runs only under RNNFAST_THOROUGH=1, since each kernel takes seconds to compile."""
     return pytest.param(*values, marks=pytest.mark.skipif(not THOROUGH, reason="needs RNNFAST_THOROUGH=1"))
-
-
-def forget_kernels():
-    """Drops what this process has loaded, as a restart would. The disk cache stays."""
-    forget_plans()
-    for cached in (programs._device, programs._kernel):
-        cached.cache_clear()
-    programs._programs.clear()
-
-
-def forget_plans():
-    backend._plan.cache_clear()
-    backend.handover.cache_clear()
-    planner._choose.cache_clear()
 
 
 @contextlib.contextmanager
@@ -102,64 +85,8 @@ class Gpu(Target):
     device, real = torch.device("cuda"), True
 
 
-class Emulated(Target):
-    """Within `running`, layers on CPU tensors go through the CUDA back end."""
-
+class Emulated(Target, Emulation):
     device, real = torch.device("cpu"), False
 
     def __init__(self):
-        self.rewrite = lambda source, ptx: ptx  # a test's way to plant a fault in what the emulator executes
-        self.capturing = False
-        self.checks = THOROUGH  # whether new kernels get their first-use check, which doubles a test's time
-        self.driver = emulator.Driver()
-
-    def become(self, device=emulator.H100, seed=0, count=1, **changes):
-        """Starts afresh on another device, or with another order of warps and blocks."""
-        forget_kernels()
-        driver.api = self.driver = emulator.Driver(dataclasses.replace(device, **changes), seed, count)
-
-    @contextlib.contextmanager
-    def running(self):
-        with self.installed(), emulator.host_memory():
-            yield self
-
-    @contextlib.contextmanager
-    def installed(self):
-        real_binary, real_dtypes, real_prepare = build.binary, precision.dtypes, programs._prepare
-
-        def prepare(*key_and_place):
-            return real_prepare(*key_and_place) if self.checks else programs.Program(*key_and_place[:-1])
-
-        @contextlib.contextmanager
-        def on(index):
-            previous = self.driver.cuCtxGetCurrent()[1]
-            self.driver.cuCtxSetCurrent(self.driver.cuDevicePrimaryCtxRetain(index)[1])
-            yield
-            self.driver.cuCtxSetCurrent(previous)
-
-        def binary(source, capability):
-            found = real_binary(source, capability)
-            self.driver.register(found.cubin, self.rewrite(source, found.ptx))
-            return found
-
-        unchanged = contextlib.nullcontext()
-        seams = {
-            "on": lambda index: on(index) if index else unchanged,
-            "stream": lambda index: STREAM,
-            "capturing": lambda: self.capturing,
-            "blas_handle": lambda: cublas.HANDLE,
-            "gemm_address": lambda: cublas.ADDRESS,
-        }
-        with (
-            mock.patch.dict(backends.BACKENDS, cpu=backends.BACKENDS["cuda"]),
-            mock.patch.object(precision, "dtypes", lambda *call: (real_dtypes(*call)[1],) * 2),  # the CPU would widen
-            mock.patch.multiple(runtime, **seams),
-            mock.patch.object(build, "binary", binary),
-            mock.patch.object(driver, "api", self.driver),
-            mock.patch.object(programs, "_prepare", prepare),
-        ):
-            forget_kernels()
-            try:
-                yield self
-            finally:
-                forget_kernels()
+        super().__init__(checks=THOROUGH)

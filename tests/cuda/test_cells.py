@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+import emulator
 import rnnfast
-from tests import compare, emulator
+from tests import compare
 
 from .targets import THOROUGH, only, thorough
 

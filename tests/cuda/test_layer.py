@@ -7,6 +7,8 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from emulator import cublas
+from emulator.backend import STREAM, forget_kernels
 from rnnfast import backends
 from rnnfast.backends import cuda as backend
 from rnnfast.backends.cuda import layer as layer_module
@@ -14,8 +16,7 @@ from rnnfast.call import Call
 from rnnfast_kernels.problem import Cell, Problem
 from tests import compare
 
-from . import cublas
-from .targets import STREAM, forget_kernels, only
+from .targets import only
 
 TF32 = compare.TOLERANCES["tf32"]
 

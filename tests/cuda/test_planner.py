@@ -4,12 +4,13 @@ import itertools
 
 import pytest
 
-from benchmarks import grids, kernel_report
+import emulator
+from benchmarks.gpu import kernel_report
+from benchmarks.suites import grids
+from emulator.devices import DEVICES
 from rnnfast_kernels.cuda import build, planner
 from rnnfast_kernels.cuda.geometry import FRAGMENT, ROWS
 from rnnfast_kernels.problem import Cell, Problem
-from tests import emulator
-from tests.emulator.devices import DEVICES
 
 from .targets import thorough
 

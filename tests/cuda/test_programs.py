@@ -10,16 +10,18 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import emulator
 import rnnfast
+from emulator import cublas
+from emulator.backend import forget_kernels
 from rnnfast import backends
 from rnnfast.backends import cuda as backend
 from rnnfast.call import Unsupported
 from rnnfast_kernels.cuda import build, compiler
 from rnnfast_kernels.problem import Cell, Problem
-from tests import compare, emulator
+from tests import compare
 
-from . import cublas
-from .targets import forget_kernels, only
+from .targets import only
 
 
 def small(target, inputs=3, **options):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from . import run
+from emulator import run
+
 from .samples import sample
 
 

@@ -12,7 +12,8 @@ import torch
 from cuda.bindings import driver as real
 from cuda.core import Linker, LinkerOptions, ObjectCode
 
-from . import A100, H100, SM89, SM120, Deadlock, Driver, OutOfBounds, host_memory
+from emulator import A100, H100, SM89, SM120, Deadlock, Driver, OutOfBounds, host_memory
+
 from .samples import sample
 
 POINTER, INT = ctypes.c_void_p, ctypes.c_int

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from . import (
+from emulator import (
     AsyncNotAwaited,
     BadBarrier,
     Deadlock,
@@ -17,6 +17,7 @@ from . import (
     host_memory,
     run,
 )
+
 from .samples import sample
 
 seeds = pytest.mark.parametrize("seed", range(4))

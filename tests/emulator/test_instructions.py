@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from . import UnknownInstruction, run
+from emulator import UnknownInstruction, run
+
 from .samples import sample
 
 THREADS = 64

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from . import BadBarrier, Deadlock, Misaligned, OutOfBounds, Race, UnwrittenRead, machine, run
+from emulator import BadBarrier, Deadlock, Misaligned, OutOfBounds, Race, UnwrittenRead, machine, run
 
 
 def snippet(body, x, **launch):

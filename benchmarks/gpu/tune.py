@@ -8,9 +8,10 @@ from unittest import mock
 
 import torch
 
-from benchmarks import kernel_report
-from benchmarks.measure import Case, Contest
-from benchmarks.results import OURS, Label, Row
+import emulator
+from benchmarks.gpu import kernel_report
+from benchmarks.harness.measure import Case, Contest
+from benchmarks.harness.results import OURS, Label, Row
 from benchmarks.suites.layers import LayerCase
 from rnnfast import shortcut
 from rnnfast.backends import cuda as backend
@@ -52,7 +53,7 @@ def _name(g: Geometry) -> str:
 def device_limits(device: str) -> Limits:
     """A dry run on the CPU lists an H100's plans."""
     if device == "cpu":
-        return kernel_report.limits(kernel_report.emulator.H100)
+        return kernel_report.limits(emulator.H100)
     return backend._programs().limits(torch.device(device))
 
 

@@ -7,22 +7,19 @@ driver's and cuBLAS's own time, and three calls that ask torch for its device, s
 import contextlib
 import ctypes
 import ctypes.util
-import importlib
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 from unittest import mock
 
 import torch
 
 import rnnfast
-from benchmarks.grids import Shape
+from benchmarks.suites.grids import Shape
+from emulator.backend import Emulation
 from rnnfast import shortcut
 from rnnfast.backends.cuda import blas, runtime
 from rnnfast_kernels.cuda import driver
-
-targets: Any = importlib.import_module("tests.cuda.targets")  # by name, since the tests carry no types to check
 
 CALLS = (
     (Shape(100, 32, 16, 64), torch.float32),
@@ -41,8 +38,7 @@ def stubbed() -> Iterator[None]:
     idle = ctypes.cast(ctypes.CDLL(ctypes.util.find_library("m")).fegetround, ctypes.c_void_p).value or 0
     # The shortcut is for CPU calls. It turns a CUDA tensor away at once, but would look into these.
     no_shortcut = mock.patch.object(shortcut, "signature", lambda *_: (None, ()))  # noqa: PT008 (a mock is slow)
-    with targets.Emulated().installed() as target, no_shortcut:
-        target.checks = False
+    with Emulation().installed() as target, no_shortcut:
         runtime.gemm_address = lambda: idle
         target.driver.cuLaunchKernelEx = lambda *_: (0,)
         driver.Device(0).bind()

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from benchmarks import tables
-from benchmarks.results import OURS, Results, Row
-from benchmarks.tables import Score
+from benchmarks.harness import tables
+from benchmarks.harness.results import OURS, Results, Row
+from benchmarks.harness.tables import Score
 
 INK, MUTED, FAINT, WORST = "#1f2933", "#616e7c", "#e4e7eb", "#d9480f"
 COLOURS = {"training": "#1864ab", "inference": "#0c8599"}

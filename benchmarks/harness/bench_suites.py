@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from benchmarks.measure import Case
+from benchmarks.harness.measure import Case
 from benchmarks.run import Session
 
 

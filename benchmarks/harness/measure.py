@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks import memory
-from benchmarks.results import OURS, Entry, Label, Row
+from benchmarks.harness import memory
+from benchmarks.harness.results import OURS, Entry, Label, Row
 
 # Largest error allowed, relative to a tensor's largest value. TF32 keeps as many mantissa bits as float16.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}

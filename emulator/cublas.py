@@ -5,7 +5,7 @@ from ctypes import c_int, c_void_p
 
 import numpy as np
 
-from tests.emulator import formats, host
+from . import formats, host
 
 HANDLE = 0x7F00_0000_0B1A5  # wider than 32 bits, as a real one is
 SUCCESS, NOT_INITIALIZED, INVALID_VALUE, EXECUTION_FAILED, NOT_SUPPORTED = 0, 1, 7, 13, 15

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from benchmarks.results import OURS, Row
+from benchmarks.harness.results import OURS, Row
 
 Key = TypeVar("Key", bound=Hashable)
 HANDED_OVER = "†"

@@ -6,7 +6,6 @@ No GPU is needed. The exit status is 1 if a kernel spills or computes in float64
 import argparse
 import functools
 import gc
-import importlib
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,13 +14,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import grids
+import emulator
+from benchmarks.suites import grids
 from rnnfast_kernels.cuda import build, driver, planner
 from rnnfast_kernels.cuda.arguments import Arguments, Parameters, pitch, planes
 from rnnfast_kernels.cuda.geometry import ROWS, SIGNAL_BYTES
 from rnnfast_kernels.problem import Cell, Problem
-
-emulator: Any = importlib.import_module("tests.emulator")  # by name, since the tests carry no types to check
 
 DTYPES = ("float32", "float16", "bfloat16")
 CELLS = ("lstm", "gru", "rnn")
@@ -103,7 +101,7 @@ def describe(source: build.Source, capability: tuple[int, int], emulate: bool) -
 
 def main(argv: Sequence[str] | None = None) -> int:
     devices = emulator.devices.DEVICES
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernel_report", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.kernel_report", description=__doc__)
     parser.add_argument("--ptx", type=Path, metavar="DIR", help="write each kernel's PTX into this folder")
     parser.add_argument("--device", choices=devices, default="sm_90")
     parser.add_argument("--compile-only", action="store_true", help="leave out the emulator's counts")

@@ -1,0 +1,1 @@
+"""Tools for work on the CUDA kernels. All but `tune` run without a GPU."""

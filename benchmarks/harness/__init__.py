@@ -1,0 +1,1 @@
+"""How a row is checked, timed, stored and shown, whatever its suite."""
