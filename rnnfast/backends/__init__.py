@@ -1,100 +1,79 @@
-"""Finds the back end for a device. A back end is a module with `plan(problem, device) -> Plan`, loaded on first use."""
+"""What the engine asks of a back end: a module for one kind of device, loaded on first use.
 
-import contextlib
+Tensors reach a back end in flat lists, in the order of `Inputs.flat` and `Outputs.flat`, and have been through the
+engine's gate: each has the problem's dtype, device and number of elements, in plain memory. It keeps the shape that its
+caller gave it, such as (B, T, I) or (I,), so a back end goes by the problem's shapes and the strides that it is told.
+"""
+
 import functools
 import importlib
-import os
-import threading
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
-from rnnfast.call import Call, KernelFailure, Plan
-from rnnfast_kernels.problem import Problem
+from rnnfast_kernels.problem import Problem, Strides, Wanted
 
 BACKENDS = {"cpu": "rnnfast.backends.cpu", "cuda": "rnnfast.backends.cuda"}
 DTYPES = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
 
-_load = functools.cache(importlib.import_module)
+# (inputs, outputs): fills the outputs. In training it returns new tensors that the backward pass needs, whose number,
+# shapes and dtypes are the same at every call, and tell this program's from those of any other that they would not fit.
+Forward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+# (inputs, saved, upstream, gradients): fills the gradients, one per sequence, state and parameter, and None where not
+# wanted. `upstream` has one per output, and None for zero. `saved` stays unchanged: a retained graph uses it again.
+Backward = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor | None], Sequence[Tensor | None]], None]
 
 
-class _Session(threading.local):
-    reference_only = False
-    log: list[str] | None = None
+class Program(Protocol):
+    """A back end's compiled way to run one `Problem`. Any thread may use it, any number of times.
 
-
-session = _Session()
-
-
-def plan(call: Call, training: bool) -> Plan:
-    """Raises `Unsupported` when torch should run the call.
-
-    Under `RNNFAST_STRICT=1` a kernel that failed is an error instead, so that it cannot pass a test as torch.
+    The engine keeps what `forward` and `backward` return, so they do all that can be done ahead of the calls.
     """
-    cell, x, _, _, weights, (flags, feed_scale, zoneout, _, return_cells), starts = call
-    first, device = weights[0], x.device
-    (*leading, inputs), (rows, width) = x.shape, first.weight_hh.shape
-    steps, batch = leading if flags is None else flags.shape[1:]
-    problem = Problem(
-        cell,
-        DTYPES[x.dtype],
-        steps,
-        batch,
-        inputs,
-        rows // cell.gates,
-        len(weights),
-        first.bias_ih is not None,
-        training,
-        flags is not None,
-        feed_scale is not None,
-        zoneout > 0,
-        return_cells,
-        0 if first.weight_hr is None else width,
-        starts is not None,
-    )
-    try:
-        chosen = _load(BACKENDS["cpu" if x.is_cpu else device.type]).plan(problem, device)
-    except KernelFailure as failure:
-        if os.environ.get("RNNFAST_STRICT") == "1":
-            raise RuntimeError(f"RNNFAST_STRICT forbids falling back to torch: {failure}") from failure
-        _warn_once(f"rnnfast is falling back to torch: {failure}")
-        raise
-    if session.log is not None:
-        session.log.append(chosen.description)
-    return chosen
+
+    @property
+    def description(self) -> str:
+        """One line for `explain`, which starts with the back end's name."""
+
+    @property
+    def persistent(self) -> bool:
+        """Whether the whole time loop runs inside a kernel."""
+
+    def forward(self, strides: Sequence[Strides]) -> Forward:
+        """The forward pass for input sequences with these strides."""
+
+    def backward(self, strides: Sequence[Strides], upstream: Sequence[Strides | None], wanted: Wanted) -> Backward:
+        """`upstream` has the strides of the gradient of each output sequence, if there is one."""
 
 
-def on_cpu_kernels(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and BACKENDS["cpu"] == "rnnfast.backends.cpu"
+class Backend(Protocol):
+    PACKED: bool  # takes packed data as it is; otherwise the engine pads it
+    HALVES: bool  # takes 16-bit tensors; otherwise the engine widens them, and rounds the results
+
+    def conditions(self, cudnn: bool) -> Hashable:
+        """The process's settings that a program depends on, such as the thread count. Read at every call.
+
+        `cudnn` says that torch would give this call to cuDNN, which has precision settings of its own.
+        """
+
+    def programs(self, problem: Problem, device: torch.device, conditions: Any) -> Iterator[Program]:
+        """The ways to run `problem`, the most promising first, each built when it is asked for.
+
+        Raises `Unsupported` if there is none.
+        """
 
 
-def note(line: str) -> None:
-    """Tells `explain`, if it is listening, of a call that no back end ran."""
-    if not torch.compiler.is_compiling() and session.log is not None:
-        session.log.append(line)
+class Unsupported(Exception):
+    """A back end hands this call over by design. The message says why, for `explain`."""
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+class KernelFailure(Unsupported):
+    """A kernel that should have served this call could not be built, or failed its first-use check."""
 
 
-@contextlib.contextmanager
-def _setting(name: str, value: object) -> Iterator[None]:
-    previous = getattr(session, name)
-    setattr(session, name, value)
-    try:
-        yield
-    finally:
-        setattr(session, name, previous)
+def load(device_type: str) -> Backend:
+    return _load(BACKENDS[device_type])
 
 
-def reference_only() -> contextlib.AbstractContextManager[None]:
-    """Within this block the thread's layers run through `rnnfast.reference`, with the same random masks."""
-    return _setting("reference_only", True)
-
-
-def logging_to(log: list[str]) -> contextlib.AbstractContextManager[None]:
-    """Within this block the thread's layers append a line about what runs them."""
-    return _setting("log", log)
+_load: Callable[[str], Any] = functools.cache(importlib.import_module)
