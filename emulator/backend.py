@@ -7,7 +7,8 @@ from unittest import mock
 from rnnfast import backends, precision
 from rnnfast.backends import cuda as backend
 from rnnfast.backends.cuda import programs, runtime
-from rnnfast_kernels.cuda import build, driver, planner
+from rnnfast_kernels.cuda.plan import planner
+from rnnfast_kernels.cuda.runtime import build, driver
 
 from . import H100, Driver, cublas, host_memory
 

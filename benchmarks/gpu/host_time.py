@@ -19,7 +19,7 @@ from benchmarks.suites.grids import Shape
 from emulator.backend import Emulation
 from rnnfast import shortcut
 from rnnfast.backends.cuda import blas, runtime
-from rnnfast_kernels.cuda import driver
+from rnnfast_kernels.cuda.runtime import driver
 
 CALLS = (
     (Shape(100, 32, 16, 64), torch.float32),

@@ -16,9 +16,10 @@ import torch
 
 import emulator
 from benchmarks.suites import grids
-from rnnfast_kernels.cuda import build, driver, planner
-from rnnfast_kernels.cuda.arguments import Arguments, Parameters, pitch, planes
-from rnnfast_kernels.cuda.geometry import ROWS, SIGNAL_BYTES
+from rnnfast_kernels.cuda.plan import planner
+from rnnfast_kernels.cuda.plan.arguments import Arguments, Parameters, pitch, planes
+from rnnfast_kernels.cuda.plan.geometry import ROWS, SIGNAL_BYTES
+from rnnfast_kernels.cuda.runtime import build, driver
 from rnnfast_kernels.problem import Cell, Problem
 
 DTYPES = ("float32", "float16", "bfloat16")

@@ -16,9 +16,9 @@ from benchmarks.suites.layers import LayerCase
 from rnnfast import shortcut
 from rnnfast.backends import cuda as backend
 from rnnfast.backends.cuda import cudnn
-from rnnfast_kernels.cuda import planner
-from rnnfast_kernels.cuda.geometry import Geometry
-from rnnfast_kernels.cuda.planner import Limits, Variant
+from rnnfast_kernels.cuda.plan import planner
+from rnnfast_kernels.cuda.plan.geometry import Geometry
+from rnnfast_kernels.cuda.plan.planner import Limits, Variant
 
 T = TypeVar("T")
 

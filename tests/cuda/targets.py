@@ -12,7 +12,7 @@ from emulator.backend import Emulation, forget_plans
 from rnnfast import backends
 from rnnfast.backends import cuda as backend
 from rnnfast.backends.cuda import runtime
-from rnnfast_kernels.cuda import planner
+from rnnfast_kernels.cuda.plan import planner
 from tests import compare
 
 THOROUGH = os.environ.get("RNNFAST_THOROUGH") == "1"

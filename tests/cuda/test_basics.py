@@ -10,8 +10,9 @@ import torch
 from emulator.cublas import to_tf32
 from rnnfast.backends.cuda import runtime
 from rnnfast.backends.cuda.blas import Blas
-from rnnfast_kernels.cuda import build, compiler, driver, lanes, memory, ptx
-from rnnfast_kernels.cuda.arguments import Arguments, Parameters
+from rnnfast_kernels.cuda.device import compiler, lanes, memory, ptx
+from rnnfast_kernels.cuda.plan.arguments import Arguments, Parameters
+from rnnfast_kernels.cuda.runtime import build, driver
 
 load, load4, load_words = (memory.loader(name, n, n) for name, n in [("float32", 1), ("float32", 4), ("int32", 4)])
 store, store4 = memory.storer("float32", 1), memory.storer("float32", 4)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import emulator
-from rnnfast_kernels.cuda import build
+from rnnfast_kernels.cuda.runtime import build
 
 CLUSTER_BARRIER = r"barrier\.cluster\.arrive[^;]*;\s*barrier\.cluster\.wait[^;]*;"
 BLOCK, CLUSTER, GRID = ("block", 64), ("cluster", 91), ("grid", 45)

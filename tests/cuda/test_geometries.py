@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from rnnfast_kernels.cuda import planner
+from rnnfast_kernels.cuda.plan import planner
 
 from .targets import thorough
 

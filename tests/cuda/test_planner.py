@@ -8,8 +8,9 @@ import emulator
 from benchmarks.gpu import kernel_report
 from benchmarks.suites import grids
 from emulator.devices import DEVICES
-from rnnfast_kernels.cuda import build, planner
-from rnnfast_kernels.cuda.geometry import FRAGMENT, ROWS
+from rnnfast_kernels.cuda.plan import planner
+from rnnfast_kernels.cuda.plan.geometry import FRAGMENT, ROWS
+from rnnfast_kernels.cuda.runtime import build
 from rnnfast_kernels.problem import Cell, Problem
 
 from .targets import thorough

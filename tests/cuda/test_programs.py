@@ -17,7 +17,8 @@ from emulator.backend import forget_kernels
 from rnnfast import backends
 from rnnfast.backends import cuda as backend
 from rnnfast.call import Unsupported
-from rnnfast_kernels.cuda import build, compiler
+from rnnfast_kernels.cuda.device import compiler
+from rnnfast_kernels.cuda.runtime import build
 from rnnfast_kernels.problem import Cell, Problem
 from tests import compare
 
@@ -67,7 +68,8 @@ def test_kernel_and_verdict_come_from_disk_unless_damaged(emulated, empty_cache,
 
 def test_a_warm_cache_imports_no_compiler():
     script = (
-        "import sys; from rnnfast_kernels.cuda import build, driver, planner; from rnnfast_kernels.problem import Cell;"
+        "import sys; from rnnfast_kernels.cuda.runtime import build, driver; from rnnfast_kernels.problem import Cell;"
+        "from rnnfast_kernels.cuda.plan import planner;"
         "variant = planner.Variant(Cell('rnn'), 'float32', *[False] * 5);"
         "build.binary(build.Source(variant, None), (9, 0)); print('numba' in sys.modules)"
     )

@@ -10,8 +10,8 @@ from torch import Tensor
 from rnnfast import reference
 from rnnfast.autograd import flatten, unflatten
 from rnnfast.call import Call, Controls, Needs, Outputs, Plan, Upstream, Weights
-from rnnfast_kernels.cuda.geometry import ROWS
-from rnnfast_kernels.cuda.planner import Limits, Variant
+from rnnfast_kernels.cuda.plan.geometry import ROWS
+from rnnfast_kernels.cuda.plan.planner import Limits, Variant
 from rnnfast_kernels.problem import RESET, SKIP, Problem
 
 # Three steps use both buffers of an exchange and come back to the first. Eleven rows are a full tile and a ragged one.
@@ -39,7 +39,7 @@ def _problem(variant: Variant, limits: Limits) -> Problem:
     cooperative = [g for g in (variant.forward, variant.backward) if g and g.tier == "grid"]
     directions = min([2, *(limits.multiprocessors // g.blocks for g in cooperative)])
     batch = min([BATCH, *(ROWS * g.room(limits.shared) for g in cooperative)])
-    options: dict[str, Any] = {name: getattr(variant, name) for name in Variant._fields[:-2]}
+    options: dict[str, Any] = {name: getattr(variant, name) for name in Variant._fields if name in Problem._fields}
     return Problem(steps=STEPS, batch=batch, inputs=inputs or INPUTS, hidden=hidden, directions=directions, **options)
 
 
@@ -82,7 +82,14 @@ def _complaints(problem: Problem, plan: Callable[[Problem], Plan], device: torch
 
 def _example(problem: Problem, draw: Callable[..., Tensor], generator: torch.Generator) -> Call:
     """A call that uses everything the problem has, in float64 on the CPU."""
-    cell, _, steps, batch, inputs, hidden, directions = problem[:7]
+    cell, steps, batch, inputs, hidden, directions = (
+        problem.cell,
+        problem.steps,
+        problem.batch,
+        problem.inputs,
+        problem.hidden,
+        problem.directions,
+    )
     rows, state = cell.gates * hidden, (directions, batch, hidden)
 
     def weights() -> Weights:

@@ -4,8 +4,8 @@ cuDNN has a persistent float16 kernel whose published times are level with our e
 `gpu_check --tune` has compared the two, it keeps the shapes that torch uses it for and that no cluster of ours holds.
 """
 
-from rnnfast_kernels.cuda import planner
-from rnnfast_kernels.cuda.planner import Limits
+from rnnfast_kernels.cuda.plan import planner
+from rnnfast_kernels.cuda.plan.planner import Limits
 from rnnfast_kernels.problem import Problem
 
 REASON = "cuDNN has a persistent float16 kernel for this shape, which is too large for a cluster"
@@ -13,7 +13,14 @@ REASON = "cuDNN has a persistent float16 kernel for this shape, which is too lar
 
 def is_persistent(problem: Problem, limits: Limits) -> bool:
     """Whether torch picks that kernel for a lone, unpacked layer. It excludes the other cases as slow or unreliable."""
-    cell, dtype, _, batch, inputs, hidden, directions = problem[:7]
+    cell, dtype, batch, inputs, hidden, directions = (
+        problem.cell,
+        problem.dtype,
+        problem.batch,
+        problem.inputs,
+        problem.hidden,
+        problem.directions,
+    )
     device = limits.capability >= (8, 0) and limits.capability[1] != 6 and limits.multiprocessors >= 98
     shape = directions == 1 and hidden <= 1024 and hidden % 128 == inputs % 128 == batch % 8 == 0 and batch <= 128
     kind = cell.kind == "lstm" or (cell.kind == "rnn" and (batch < 96 or hidden < 896))

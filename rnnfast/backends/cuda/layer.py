@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rnnfast.call import Call, Gradients, Needs, Outputs, Upstream, Weights
 from rnnfast_kernels import noise
-from rnnfast_kernels.cuda.arguments import HALVES, SIZES, Arguments, Parameters, alignment, pitch, planes
-from rnnfast_kernels.cuda.driver import Device
+from rnnfast_kernels.cuda.plan.arguments import HALVES, SIZES, Arguments, Parameters, alignment, pitch, planes
+from rnnfast_kernels.cuda.runtime.driver import Device
 from rnnfast_kernels.problem import SKIP, Problem
 
 from . import runtime
@@ -46,7 +46,13 @@ class LayerPlan:
         self._chunk = problem.steps if problem.training else min(problem.steps, max(1, CHUNK_BYTES // step_bytes))
 
     def forward(self, call: Call) -> tuple[Outputs, tuple[Tensor, ...]]:
-        cell, _, steps, batch, _, hidden, directions = self._problem[:7]
+        cell, steps, batch, hidden, directions = (
+            self._problem.cell,
+            self._problem.steps,
+            self._problem.batch,
+            self._problem.hidden,
+            self._problem.directions,
+        )
         new = call.x.new_empty
         out = Outputs(
             new(steps, batch, directions * hidden),
@@ -71,7 +77,8 @@ class LayerPlan:
         return (records,)
 
     def _project_in_cublas(self, call: Call, out: Outputs) -> tuple[Any, ...]:
-        tier, (steps, batch, inputs, _, directions) = self._passes[0], self._problem[2:7]
+        tier, p = self._passes[0], self._problem
+        steps, batch, inputs, directions = p.steps, p.batch, p.inputs, p.directions
         x, h, c = self._input(call), _dense(call.h), _dense(call.c)
         (weights, parameters), queue = self._weights(call), self._queue()
         records = x.new_empty(directions, self._chunk, batch, self._pitch)
@@ -95,7 +102,13 @@ class LayerPlan:
 
     def backward(self, call: Call, saved: tuple[Tensor, ...], upstream: Upstream, needs: Needs) -> Gradients:
         problem, tier, layout = self._problem, self._passes[1], self._planes
-        steps, batch, inputs, hidden, directions = problem[2:7]
+        steps, batch, inputs, hidden, directions = (
+            problem.steps,
+            problem.batch,
+            problem.inputs,
+            problem.hidden,
+            problem.directions,
+        )
         records = saved[0]
         weights, parameters = self._weights(call)
         new = records.new_empty
@@ -149,7 +162,13 @@ class LayerPlan:
         self, queue: Queue, call: Call, d: int, saved: tuple[Tensor, ...], gradients: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The gradients of weight_ih and weight_hh: each product's gradient, transposed, times what fed it."""
-        cell, _, steps, batch, inputs, hidden = self._problem[:6]
+        cell, steps, batch, inputs, hidden = (
+            self._problem.cell,
+            self._problem.steps,
+            self._problem.batch,
+            self._problem.inputs,
+            self._problem.hidden,
+        )
         layout, (records, x, *scratch) = self._planes, saved
         d_ih, d_hh = x.new_empty(self._rows, inputs), x.new_empty(self._rows, hidden)
 

@@ -9,10 +9,11 @@ import torch
 
 from rnnfast.call import KernelFailure, Unsupported
 from rnnfast_kernels import cache
-from rnnfast_kernels.cuda import build, planner
-from rnnfast_kernels.cuda.arguments import SIZES
-from rnnfast_kernels.cuda.driver import Device, DriverError, Kernel
-from rnnfast_kernels.cuda.planner import Variant
+from rnnfast_kernels.cuda.plan import planner
+from rnnfast_kernels.cuda.plan.arguments import SIZES
+from rnnfast_kernels.cuda.plan.planner import Variant
+from rnnfast_kernels.cuda.runtime import build
+from rnnfast_kernels.cuda.runtime.driver import Device, DriverError, Kernel
 from rnnfast_kernels.problem import Problem
 
 from . import check, runtime

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rnnfast_kernels.cuda import planner
-from rnnfast_kernels.cuda.arguments import STATISTICS, Arguments, Parameters, pitch, planes
-from rnnfast_kernels.cuda.driver import Kernel
-from rnnfast_kernels.cuda.geometry import ROWS, SIGNAL_BYTES, Geometry
-from rnnfast_kernels.cuda.planner import STEP_THREADS
+from rnnfast_kernels.cuda.plan import planner
+from rnnfast_kernels.cuda.plan.arguments import STATISTICS, Arguments, Parameters, pitch, planes
+from rnnfast_kernels.cuda.plan.geometry import ROWS, SIGNAL_BYTES, Geometry
+from rnnfast_kernels.cuda.plan.planner import STEP_THREADS
+from rnnfast_kernels.cuda.runtime.driver import Kernel
 from rnnfast_kernels.problem import Problem
 
 from .blas import Blas, Matrix

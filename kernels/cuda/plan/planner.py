@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..problem import Cell, Problem
+from ...problem import Cell, Problem
 from . import costs
 from .arguments import SIZES
 from .geometry import FRAGMENT, ROWS, SIDE, Geometry, ceil
@@ -46,7 +46,7 @@ class Variant(NamedTuple):
 
 
 def stepwise(problem: Problem) -> Variant:
-    return Variant(*(getattr(problem, name) for name in Variant._fields[:-2]))
+    return Variant(**{name: getattr(problem, name) for name in Variant._fields if name in Problem._fields})
 
 
 def choose(problem: Problem, limits: Limits, tf32: bool) -> Variant:
@@ -143,7 +143,7 @@ def _deal(g: Geometry, gates: int) -> Geometry | None:
         tiles, left = divmod(g.blocks * g.units // SIDE, g.warps // g.parts)
         columns = gates * g.units
     else:
-        tiles, left = ceil(gates * g.team_units, SIDE), g.team_units < 8 or g.team_units % g.lanes
+        tiles, left = ceil(gates * g.band_units, SIDE), g.band_units < 8 or g.band_units % g.lanes
         columns = g.blocks * g.units
     chunks, over = divmod(columns, g.depth * g.parts)
     return None if left or over else g._replace(tiles=tiles, chunks=chunks)

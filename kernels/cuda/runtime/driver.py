@@ -7,8 +7,8 @@ from typing import Any
 
 from cuda.bindings import driver as api
 
-from . import arguments
-from .planner import Limits
+from ..plan import arguments
+from ..plan.planner import Limits
 
 Grid = tuple[int, int, int]
 RESERVED_SHARED = 1024  # the linker reports this much static shared memory in every kernel, from sm_90 on

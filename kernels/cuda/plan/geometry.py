@@ -21,7 +21,7 @@ def ceil(a: int, b: int) -> int:
 
 class Geometry(NamedTuple):
     """Forward, a block multiplies its (G * units, H) weights by all of h. Backward, it multiplies their transpose by
-    its own gate gradients. Either way a warp holds `tiles` by `chunks` fragments, and a team of `parts` warps shares
+    its own gate gradients. Either way a warp holds `tiles` by `chunks` fragments, and a band of `parts` warps shares
     the same outputs and divides the sum over K.
     """
 
@@ -59,18 +59,18 @@ class Geometry(NamedTuple):
         return max(SECTOR // self.size, 4 * self.lanes)
 
     @property
-    def team_units(self) -> int:
-        """Forward, for how many units one team makes the gates."""
+    def band_units(self) -> int:
+        """Forward, for how many units one band makes the gates."""
         return self.units * self.parts // self.warps
 
     @property
     def within_warp(self) -> bool:
         """Whether each warp owns the very units whose sums it makes, so that they need no block barrier."""
-        return not self.backward and self.parts == 1 and self.team_units == self.run == 4 * self.lanes
+        return not self.backward and self.parts == 1 and self.band_units == self.run == 4 * self.lanes
 
     @property
     def input_tiles(self) -> int:
-        """The input product is shallow, so the warps of a team divide its tiles, not its sum."""
+        """The input product is shallow, so the warps of a band divide its tiles, not its sum."""
         return ceil(self.tiles, self.parts) if self.inputs else 0
 
     @property

@@ -4,19 +4,19 @@ import contextlib
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
 
-from .arguments import Arguments, Parameters, codes
+from ..plan.arguments import Arguments, Parameters, codes
 
-Device = Any  # a function or value that exists only inside a kernel
+Jitted = Any  # a function or value that exists only inside a kernel
 
 # Numba widens all integer arithmetic to 64 bits, at twice the instructions. A cast of the result undoes that.
-int32: Device = np.int32
-uint32: Device = np.uint32
+int32: Jitted = np.int32
+uint32: Jitted = np.uint32
 
 
 @contextlib.contextmanager
@@ -41,19 +41,26 @@ with _lend(np, "row_stack", getattr(np, "row_stack", lambda arrays: np.vstack(ar
 __all__ = ["models", "register_model", "types"]  # passed on to the modules that extend Numba
 
 
-def jit(function: Callable[..., Any]) -> Device:
+def jit(function: Callable[..., Any]) -> Jitted:
     """Declares a device function, always inlined."""
     return cuda.jit(function, device=True, forceinline=True)
 
 
-def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Device]:
+def namespace(**functions: Jitted) -> Jitted:
+    """Device functions by name, in the one kind of namespace that Numba looks into at compile time."""
+    module = ModuleType("functions")
+    vars(module).update(functions)
+    return module
+
+
+def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Jitted]:
     """Declares a device function from `emit(builder, *values)`, which writes its LLVM IR.
 
     Arguments are converted to the types in `parameters`; None accepts any. `result` is a type, or a function from
     the argument types to one.
     """
 
-    def declare(emit: Callable[..., Any]) -> Device:
+    def declare(emit: Callable[..., Any]) -> Jitted:
         def typer(_: Any, *given: Any) -> Any:
             taken = [types.unliteral(g) if p is None else p for p, g in zip(parameters, given, strict=True)]
 

@@ -1,21 +1,21 @@
-"""A thread's place in a persistent kernel: which units it owns, and where it finds things in shared memory."""
+"""A thread's role in a persistent kernel: which units it owns, and where it finds things in shared memory."""
 
 import functools
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..plan.geometry import BLOCK_BYTES, ROWS, SIDE, Geometry
 from . import exchange, ptx
-from .compiler import Device, each, fold, int32, jit, uint32
+from .compiler import Jitted, each, fold, int32, jit, uint32
 from .exchange import Line, Message
-from .geometry import BLOCK_BYTES, ROWS, SIDE, Geometry
 from .lanes import join, zeros
 from .product import further, operand_offset, own_sums, sum_offset
 
 add = operator.add
 
 
-class Seat(NamedTuple):
+class Role(NamedTuple):
     """What never changes for a thread."""
 
     line: Line
@@ -29,48 +29,49 @@ class Seat(NamedTuple):
     inputs_in: int  # where it writes the input product
 
 
-class Seating(NamedTuple):
-    take: Callable[..., Seat]  # (arguments)
+class Roles(NamedTuple):
+    take: Callable[..., Role]  # (arguments)
     following: Callable[..., Message]  # (turn): the next tile at this step, or the first at the next
-    gather: Callable[..., Device]  # (m, seat, message): the product for the units that lie `m` beyond ours
-    gather_input: Callable[..., Device]
-    park: Callable[..., None]  # (seat, tile, state)
-    resume: Callable[..., Device]  # (seat, tile, state)
+    gather: Callable[..., Jitted]  # (m, role, message): the product for the units that lie `m` beyond ours
+    gather_input: Callable[..., Jitted]
+    park: Callable[..., None]  # (role, tile, state)
+    resume: Callable[..., Jitted]  # (role, tile, state)
 
 
 @functools.cache
-def seating(g: Geometry) -> Seating:
-    backward, hidden, size, blocks, units, lanes, parts = g.backward, *g[2:7], g.parts
-    threads, owners, run, team_units, mail_bytes = g.threads, g.owners, g.run, g.team_units, g.mail_bytes
+def roles(g: Geometry) -> Roles:
+    backward, hidden, size, blocks = g.backward, g.hidden, g.size, g.blocks
+    units, lanes, parts = g.units, g.lanes, g.parts
+    threads, owners, run, band_units, mail_bytes = g.threads, g.owners, g.run, g.band_units, g.mail_bytes
     alone, all_own, row_threads = g.tier == "block", owners == threads, run // lanes
 
-    # An owner's partial sums lie `spacing` apart: one from each warp of a team and, backward, of each block.
-    # Forward, a team's input product follows them.
+    # An owner's partial sums lie `spacing` apart: one from each warp of a band and, backward, of each block.
+    # Forward, a band's input product follows them.
     spacing, input_spacing = (units // SIDE if backward else g.tiles) * BLOCK_BYTES, g.input_tiles * BLOCK_BYTES
     partials = tuple(spacing * i for i in range(parts * blocks if backward else parts))
-    team_bytes = parts * (spacing + input_spacing)
-    # A warp may own the units of two teams. Odd teams then swap the halves of each tile, to keep off the same banks.
-    swap = 8 if team_units < run else 0
+    band_bytes = parts * (spacing + input_spacing)
+    # A warp may own the units of two bands. Odd bands then swap the halves of each tile, to keep off the same banks.
+    swap = 8 if band_units < run else 0
 
     @jit
-    def take(a: Device) -> Seat:
+    def take(a: Jitted) -> Role:
         group, rank = int32(uint32(ptx.block_x()) // uint32(blocks)), int32(uint32(ptx.block_x()) % uint32(blocks))
         tiles = int32(1) if alone else a.tiles
         line = exchange.connect(a, group * a.directions + ptx.block_y(), rank, tiles, mail_bytes)
 
-        i, team, part = ptx.thread(), (ptx.thread() >> 5) // parts, (ptx.thread() >> 5) % parts
+        i, band, part = ptx.thread(), (ptx.thread() >> 5) // parts, (ptx.thread() >> 5) % parts
         owner = all_own or i < owners
         row, unit = i // row_threads % ROWS, i // (ROWS * row_threads) * run + i % row_threads * lanes
         if backward:
             operand_in, sums_out = operand_offset(row, unit * size), sum_offset(row, unit)
             sums_in = inputs_in = (rank * parts + part) * spacing + own_sums()
         else:
-            operand_in, maker = operand_offset(row, (rank * units + unit) * size), unit // team_units
-            sums_out = maker * team_bytes + further(sum_offset(row, unit % team_units), (maker & 1) * swap)
-            own = team * team_bytes + further(own_sums(), (team & 1) * swap)
+            operand_in, maker = operand_offset(row, (rank * units + unit) * size), unit // band_units
+            sums_out = maker * band_bytes + further(sum_offset(row, unit % band_units), (maker & 1) * swap)
+            own = band * band_bytes + further(own_sums(), (band & 1) * swap)
             sums_in, inputs_in = own + part * spacing, own + parts * spacing + part * input_spacing
         base, first_row = ptx.shared_base(), int32(group * tiles * ROWS)
-        return Seat(
+        return Role(
             line,
             owner,
             first_row,
@@ -91,28 +92,28 @@ def seating(g: Geometry) -> Seating:
     pairs, load_pair = tuple(range(0, lanes, 2)), ptx.shared_loader("float32", min(lanes, 2))
     nothing = zeros("float32", lanes)
 
-    def gatherer(start: int, offsets: tuple[int, ...]) -> Device:
+    def gatherer(start: int, offsets: tuple[int, ...]) -> Jitted:
         # Up to four running sums, so that the additions of many partial ones do not wait for each other.
         chains = next(count for count in (4, 2, 1) if len(offsets) % count == 0)
         firsts, steps = offsets[:chains], offsets[::chains]
 
         @jit
-        def add_partial(total: Device, offset: int, address: int) -> Device:
+        def add_partial(total: Jitted, offset: int, address: int) -> Jitted:
             return total + load_pair(address + offset) if offset else total
 
         @jit
-        def chain(first: int, address: int) -> Device:
+        def chain(first: int, address: int) -> Jitted:
             return fold(add_partial, load_pair(address + first), steps, int32(address + first))
 
         @jit
-        def gather_pair(m: int, me: Seat, message: int) -> Device:
+        def gather_pair(m: int, me: Role, message: int) -> Jitted:
             sums = each(chain, firsts, int32(further(me.sums_out, m) + message + start))
             if chains == 4:
                 return (sums[0] + sums[1]) + (sums[-2] + sums[-1])
             return sums[0] + sums[-1] if chains == 2 else sums[0]
 
         @jit
-        def gather(m: int, me: Seat, message: int) -> Device:
+        def gather(m: int, me: Role, message: int) -> Jitted:
             return join(each(gather_pair, each(add, pairs, m), me, message)) if me.owner else nothing()
 
         return gather
@@ -120,17 +121,17 @@ def seating(g: Geometry) -> Seating:
     tile_start, tile_bytes, load_parked = g.tile_start, g.tile_bytes, ptx.shared_loader("float32", lanes)
 
     @jit
-    def parking(which: int, me: Seat, tile: int) -> int:
+    def parking(which: int, me: Role, tile: int) -> int:
         return me.line.base + tile_start + tile * tile_bytes + (which * threads + ptx.thread()) * lanes * 4
 
     @jit
-    def park(me: Seat, tile: int, state: Device) -> None:
+    def park(me: Role, tile: int, state: Jitted) -> None:
         if me.line.tiles > 1:
             each(ptx.store_shared, each(parking, (0, 1), me, tile), state)
 
     @jit
-    def resume(me: Seat, tile: int, state: Device) -> Device:
+    def resume(me: Role, tile: int, state: Jitted) -> Jitted:
         """The state that `tile` was parked with. A group's only tile never leaves the registers."""
         return each(load_parked, each(parking, (0, 1), me, tile)) if me.line.tiles > 1 else state
 
-    return Seating(take, following, gatherer(0, partials), gatherer(parts * spacing, (0,)), park, resume)
+    return Roles(take, following, gatherer(0, partials), gatherer(parts * spacing, (0,)), park, resume)

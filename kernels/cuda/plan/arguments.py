@@ -9,7 +9,7 @@ import math
 import struct
 from typing import Annotated, NamedTuple, get_type_hints
 
-from ..problem import Cell
+from ...problem import Cell
 
 Size = Annotated[int, "i"]  # T * B and every row length fit 32 bits; offsets are always formed in 64
 Stride = Annotated[int, "q"]

@@ -8,8 +8,8 @@ load would wait for it.
 import functools
 from typing import Any
 
-from .arguments import HALVES, SIZES
-from .compiler import Device, jit, primitive
+from ..plan.arguments import HALVES, SIZES
+from .compiler import Jitted, jit, primitive
 from .lanes import F32, I16, I32, SCALARS, Lanes, pack, unpack
 from .ptx import I64, asm, if_positive, int32, int64, pure, vector, void
 
@@ -34,7 +34,7 @@ def _registers(dtype: str, width: int) -> tuple[str, int]:
 
 
 @functools.cache
-def fetcher(dtype: str, count: int, width: int) -> Device:
+def fetcher(dtype: str, count: int, width: int) -> Jitted:
     """`fetch(base, index, live)` of `count` raw lanes, `width` at a time. Address and `live` are multiples of that."""
     name, registers = _registers(dtype, width)
     kind = SCALARS[name]
@@ -74,7 +74,7 @@ def _narrow(builder: Any, dtype: str, values: list[Any]) -> list[Any]:
 
 
 @functools.cache
-def widener(dtype: str) -> Device:
+def widener(dtype: str) -> Jitted:
     """`widen(raw)`: what `fetcher` gave, as numbers."""
 
     def result(raw: Lanes) -> Lanes:
@@ -88,7 +88,7 @@ def widener(dtype: str) -> Device:
 
 
 @functools.cache
-def narrower(dtype: str) -> Device:
+def narrower(dtype: str) -> Jitted:
     """`narrow(lanes)`: float32 lanes as the raw operands of a tensor core, in TF32 or in 16 bits."""
 
     @primitive(lambda x: Lanes(*_registers(dtype if dtype in HALVES else "int32", x.count)), None)
@@ -103,14 +103,14 @@ def narrower(dtype: str) -> Device:
 
 
 @functools.cache
-def loader(dtype: str, count: int, width: int) -> Device:
+def loader(dtype: str, count: int, width: int) -> Jitted:
     """Fetches and widens."""
     fetch, widen = fetcher(dtype, count, width), widener(dtype)
     return jit(lambda base, index, live: widen(fetch(base, index, live))) if dtype in HALVES else fetch
 
 
 @functools.cache
-def storer(dtype: str, width: int) -> Device:
+def storer(dtype: str, width: int) -> Jitted:
     """`store(base, index, live, lanes)`, the counterpart of `loader`."""
 
     @primitive(void, int64, int64, int32, None)

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..plan.geometry import BARRIER_BYTES, SIGNAL_BYTES, Geometry, ceil
 from . import ptx
-from .compiler import Device, each, int32, jit
-from .geometry import BARRIER_BYTES, SIGNAL_BYTES, Geometry, ceil
+from .compiler import Jitted, each, int32, jit
 
 # Waits are bounded in time, not in tries, which a sanitizer or a shared GPU would use up.
 PATIENCE_NS = 20 * 10**9
@@ -47,11 +47,11 @@ class Exchange(NamedTuple):
 
 
 @jit
-def _nothing(_: Device) -> None:
+def _nothing(_: Jitted) -> None:
     pass
 
 
-def _waiter(arrived: Device) -> Device:
+def _waiter(arrived: Jitted) -> Jitted:
     """`wait(address, value)`, until `arrived` says so of them."""
 
     @jit
@@ -66,11 +66,11 @@ def _waiter(arrived: Device) -> Device:
 
 
 @functools.cache
-def within(sync: Device, start: int, spacing: int) -> Exchange:
+def within(sync: Jitted, start: int, spacing: int) -> Exchange:
     """Messages among the threads that `sync` joins, a warp or a block, in two buffers `spacing` bytes apart."""
 
     @jit
-    def send(rank: int, place: int, lanes: Device, message: Message) -> None:
+    def send(rank: int, place: int, lanes: Jitted, message: Message) -> None:
         ptx.store_shared(place + start + (message.number & 1) * spacing, lanes)
 
     @jit
@@ -113,7 +113,7 @@ def _in_cluster(blocks: int, start: int, stride: int, size: int) -> Exchange:
         ptx.sync_cluster()  # no block may be sent to before it runs and has its barriers
 
     @jit
-    def send(rank: int, place: int, lanes: Device, message: Message) -> None:
+    def send(rank: int, place: int, lanes: Jitted, message: Message) -> None:
         ptx.store_remote(rank, place + buffer(message), barrier(message), lanes)
 
     @jit
@@ -156,7 +156,7 @@ def _in_grid(blocks: int, threads: int, start: int, stride: int, size: int, mail
         return int32(start + line.tiles * stride + (tile & 1) * size)
 
     @jit
-    def send(rank: int, place: int, lanes: Device, message: Message) -> None:
+    def send(rank: int, place: int, lanes: Jitted, message: Message) -> None:
         number, tile, line = message
         ptx.store_global(mailbox(rank, number, tile, line) + int32(place - line.base), lanes)
 
@@ -195,7 +195,7 @@ def _in_grid(blocks: int, threads: int, start: int, stride: int, size: int, mail
 
 
 @jit
-def connect(a: Device, group: int, rank: int, tiles: int, mail_bytes: int) -> Line:
+def connect(a: Jitted, group: int, rank: int, tiles: int, mail_bytes: int) -> Line:
     """`group` is numbered over both directions."""
     base = ptx.pinned(ptx.shared_base())
     return Line(base, tiles, rank, a.mail + group * tiles * 2 * mail_bytes, a.signals + group * SIGNAL_BYTES)

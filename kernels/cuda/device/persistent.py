@@ -15,14 +15,14 @@ assembler can work out addresses while the cell waits for its activations.
 import operator
 from collections.abc import Callable
 
+from ..plan.geometry import BLOCK_BYTES, ROWS, SIDE, Geometry
+from ..plan.planner import Variant
 from . import exchange, memory, product, ptx
-from .compiler import Device, each, int32, jit, uint32
+from .compiler import Jitted, each, int32, jit, uint32
 from .exchange import Message
-from .geometry import BLOCK_BYTES, ROWS, SIDE, Geometry
 from .lanes import first, zeros
-from .planner import Variant
 from .product import later_run
-from .seat import Seat, seating
+from .roles import Role, roles
 from .unit import step_functions
 
 add = operator.add
@@ -35,24 +35,25 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
     gates, tile_numbers = tuple(range(gate_count)), tuple(range(tiles))
 
     u, narrow = step_functions(variant, g.lanes, hidden), memory.narrower(variant.dtype)
-    take_seat, following, gather, gather_input, park, resume = seating(g)
+    take_role, following, gather, gather_input, park, resume = roles(g)
     load_weights, own_operand, multiply = product.recurrent(g, variant.dtype, gate_count)
     send, receive, open_exchange, post, close_exchange, everyone = exchange.between_blocks(g)
     sync = ptx.sync_warp if g.within_warp else ptx.sync_block
-    send_locally, receive_locally = exchange.within(sync, g.local_start, g.local_spacing)[:2]
+    locally = exchange.within(sync, g.local_start, g.local_spacing)
+    send_locally, receive_locally = locally.send, locally.receive
 
     @jit
-    def visit(a: Device, me: Seat, step: int, tile: int) -> Device:
+    def visit(a: Jitted, me: Role, step: int, tile: int) -> Jitted:
         return u.locate(a, ptx.block_y(), int32(step), int32(me.row + tile * ROWS), me.unit)
 
     @jit
-    def broadcast(me: Seat, h: Device, site: Device, message: Message) -> None:
+    def broadcast(me: Role, h: Jitted, site: Jitted, message: Message) -> None:
         # Padding meets zero weights, but must be zero itself: an infinity there would make NaN.
         if me.owner:
             each(send, everyone, me.operand_in, narrow(first(h, site.live)), message)
         post(message)
 
-    gate_starts = tuple(gate * g.team_units for gate in gates)
+    gate_starts = tuple(gate * g.band_units for gate in gates)
     tile_offsets = tuple(tile * BLOCK_BYTES for tile in tile_numbers)
     input_offsets = tile_offsets[: g.input_tiles]
 
@@ -61,15 +62,15 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
     load_input_weights, fetch_x, project = product.narrow_input(g, variant.dtype, gate_count)
 
     @jit
-    def fetch(a: Device, me: Seat, site: Device, turn: Message) -> Device:
+    def fetch(a: Jitted, me: Role, site: Jitted, turn: Message) -> Jitted:
         if projects:
             row = int32(me.first_row + turn.tile * ROWS + (ptx.thread() >> 2 & 7))
             address = a.x + size * (site.t * a.x_step + row * a.x_row)
             return fetch_x(address, (row < a.batch) & (turn.number < a.span)), u.load_controls(a, site)
         return each(u.fetch_plane, gates, a, site), u.load_controls(a, site)
 
-    def forward(a: Device, first_direction: Device, second_direction: Device) -> None:
-        p, me = second_direction if ptx.block_y() else first_direction, take_seat(a)
+    def forward(a: Jitted, first_direction: Jitted, second_direction: Jitted) -> None:
+        p, me = second_direction if ptx.block_y() else first_direction, take_role(a)
         line = me.line
         open_exchange(line)
         state = (u.nothing(), u.nothing())
@@ -114,7 +115,7 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
             gh = each(u.after_reset, each(gather, gate_starts, me, message), controls.flag)
             gh = gh[:-1] + (gh[-1] + bias_hh[-1],)  # noqa: RUF005
             before = each(u.after_reset, state, controls.flag)
-            state, saved, _ = u.advance(a, site, controls, gx, gh, before, u.nothing())
+            state, saved, _ = u.step_forward(a, site, controls, gx, gh, before, u.nothing())
             broadcast(me, state[0] * u.scale(controls), site, Message(int32(turn.number + 1), turn.tile, line))
 
             u.store_step(a, site, controls.flag, before, state, saved)
@@ -128,7 +129,7 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
         close_exchange(line)
 
     @jit
-    def post_gradient(gate: int, value: Device, me: Seat, site: Device, flag: int, local: Message) -> None:
+    def post_gradient(gate: int, value: Jitted, me: Role, site: Jitted, flag: int, local: Message) -> None:
         value = narrow(first(u.after_reset(value, flag), site.live))
         if me.owner:
             send_locally(0, later_run(me.operand_in, gate * units * size // 32), value, local)
@@ -136,20 +137,20 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
     block_tiles = units // SIDE
 
     @jit
-    def send_sums(tile: int, sums: Device, me: Seat, message: Message) -> None:
+    def send_sums(tile: int, sums: Jitted, me: Role, message: Message) -> None:
         """Sends one of this warp's tiles to the block that owns its 16 units."""
         number = uint32((ptx.thread() >> 5) // parts * tiles + tile)
         owner, within = int32(number // uint32(block_tiles)), int32(number % uint32(block_tiles))
         send(owner, int32(me.sums_in + within * BLOCK_BYTES), sums, message)
 
     @jit
-    def collect(me: Seat, carried: Device, controls: Device, message: Message) -> Device:
+    def collect(me: Role, carried: Jitted, controls: Jitted, message: Message) -> Jitted:
         """Adds the path through the recurrent product to the gradient of the state."""
         through = gather(0, me, receive(message))
         return carried[0] + u.scale(controls) * through, carried[1]
 
     @jit
-    def store_bias(gate: int, value: Device, a: Device, me: Seat, which: int) -> None:
+    def store_bias(gate: int, value: Jitted, a: Jitted, me: Role, which: int) -> None:
         row = ptx.block_x() // blocks * ROWS + me.row % ROWS
         plane = ((row * a.directions + ptx.block_y()) * 2 + which) * gate_count + gate
         u.store(a.bias_sums, plane * hidden + me.unit, hidden - me.unit if a.bias_sums else 0, value)
@@ -157,11 +158,11 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
     no_sums = zeros("float32", 4)
 
     @jit
-    def cleared(_: int) -> Device:
+    def cleared(_: int) -> Jitted:
         return u.nothing()
 
-    def backward(a: Device, first_direction: Device, second_direction: Device) -> None:
-        p, me = second_direction if ptx.block_y() else first_direction, take_seat(a)
+    def backward(a: Jitted, first_direction: Jitted, second_direction: Jitted) -> None:
+        p, me = second_direction if ptx.block_y() else first_direction, take_role(a)
         line = me.line
         open_exchange(line)
         carried = (u.nothing(), u.nothing())
@@ -179,7 +180,7 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
         record, controls = u.fetch_record(a, site), u.load_controls(a, site)
         while turn.number < a.span:
             carried = collect(me, carried, controls, turn)
-            dgx, dgh, carried, _ = u.retreat(a, site, controls, record, carried, u.nothing(), u.nothing())
+            dgx, dgh, carried, _ = u.step_back(a, site, controls, record, carried, u.nothing(), u.nothing())
             local = Message(turns, int32(0), line)
             each(post_gradient, gates, dgh, me, site, controls.flag, local)
             place = operand + receive_locally(local)

@@ -3,7 +3,7 @@
 The rates are published H100 figures. The instruction counts are fitted to the machine code.
 """
 
-from ..problem import Problem
+from ...problem import Problem
 from .arguments import SIZES
 from .geometry import BLOCK_BYTES, ROWS, Geometry, ceil
 

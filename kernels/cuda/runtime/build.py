@@ -7,9 +7,9 @@ import zlib
 from importlib import metadata
 from typing import NamedTuple
 
-from .. import cache
-from .geometry import Geometry
-from .planner import STEP_THREADS, Variant
+from ... import cache
+from ..plan.geometry import Geometry
+from ..plan.planner import STEP_THREADS, Variant
 
 
 class Source(NamedTuple):
@@ -61,7 +61,7 @@ def binary(source: Source, capability: tuple[int, int]) -> Binary:
 
 
 def to_ptx(source: Source, capability: tuple[int, int]) -> str:
-    from . import compiler, persistent, step
+    from ..device import compiler, persistent, step
 
     variant, geometry, backward, opening = source
     kernel = persistent.kernel(variant, geometry) if geometry else step.kernel(variant, backward, opening)
@@ -69,7 +69,7 @@ def to_ptx(source: Source, capability: tuple[int, int]) -> str:
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> Binary:
-    from . import compiler
+    from ..device import compiler
 
     cubin, report = compiler.assemble(ptx, capability)
 

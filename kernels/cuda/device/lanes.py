@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from .. import noise
-from ..activations import Arithmetic
-from .compiler import Device, define_operator, jit, models, primitive, register_model, types
+from ... import noise
+from ...activations import Arithmetic
+from .compiler import Jitted, define_operator, jit, models, primitive, register_model, types
 
 I16, I32, F32, F64 = ir.IntType(16), ir.IntType(32), ir.FloatType(), ir.DoubleType()
 SCALARS = {"int16": I16, "int32": I32, "float32": F32, "float64": F64}
@@ -87,7 +87,7 @@ for _operands in ((Lanes, Lanes), (Lanes, types.Float), (types.Float, Lanes)):
     _define(operator.truediv, _divide, *_operands)
 
 
-def _unary(emit: Callable[..., Any]) -> Device:
+def _unary(emit: Callable[..., Any]) -> Jitted:
     return primitive(_widest, None)(lambda builder, x: _lanewise(builder, emit, x))
 
 
@@ -148,7 +148,7 @@ def by_draw(builder: Any, seeds: Any, t: Any, threshold: Any, a: Any, b: Any) ->
 
 
 @functools.cache
-def zeros(dtype: str, count: int) -> Device:
+def zeros(dtype: str, count: int) -> Jitted:
     """A device function that returns lanes of zeros."""
     return primitive(Lanes(dtype, count))(lambda builder: pack(builder, [SCALARS[dtype](0)] * count))
 
@@ -161,10 +161,10 @@ def arithmetic(dtype: str, coarse: bool) -> Arithmetic:
 
     # Both saturate exactly and pass NaN on. A forget gate's error compounds over the steps, so sigmoid never
     # goes through tanh.approx.
-    def sigmoid32(x: Device) -> Device:
+    def sigmoid32(x: Jitted) -> Jitted:
         return reciprocal(one + exp2(x * minus_log2_e))
 
-    def sigmoid64(x: Device) -> Device:
+    def sigmoid64(x: Jitted) -> Jitted:
         return one / (one + exp(zero - x))
 
     sigmoid = jit(sigmoid32 if dtype == "float32" else sigmoid64)

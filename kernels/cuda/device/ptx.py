@@ -9,8 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from .arguments import HALVES
-from .compiler import Device, primitive, types
+from ..plan.arguments import HALVES
+from .compiler import Jitted, primitive, types
 from .lanes import F32, F64, I16, I32, SCALARS, Lanes, pack, unpack
 
 I8, I64 = ir.IntType(8), ir.IntType(64)
@@ -37,7 +37,7 @@ def pure(builder: Any, text: str, inputs: Sequence[Any], result: Any) -> Any:
     return builder.asm(ir.FunctionType(result, kinds), text, constraints, inputs, False)
 
 
-def _statement(text: str) -> Device:
+def _statement(text: str) -> Jitted:
     return primitive(void)(lambda builder: asm(builder, text) or None)
 
 
@@ -52,7 +52,7 @@ def vector(kind: Any, count: int, start: int) -> tuple[str, str]:
     return (f"v{count}.{_SUFFIX[kind]}", f"{{{names}}}") if count > 1 else (_SUFFIX[kind], names)
 
 
-def _register(name: str) -> Device:
+def _register(name: str) -> Jitted:
     def read(builder: Any) -> Any:
         intrinsic = builder.module.declare_intrinsic(f"llvm.nvvm.read.ptx.sreg.{name}", fnty=ir.FunctionType(I32, []))
         return builder.call(intrinsic, [])
@@ -93,7 +93,7 @@ def butterfly(builder: Any, x: Any, distance: Any) -> Any:
 
 
 @functools.cache
-def mma(dtype: str) -> Device:
+def mma(dtype: str) -> Jitted:
     """`mma(a, b0, b1, c)`: a warp's (16, 8) @ (8, 8) + (16, 8), where K counts words of one TF32 or two 16-bit values.
 
     With g, t = divmod(lane, 4), a thread holds
@@ -124,7 +124,7 @@ def shared_base(builder: Any) -> Any:
 
 
 @functools.cache
-def shared_loader(dtype: str, count: int) -> Device:
+def shared_loader(dtype: str, count: int) -> Jitted:
     """`load(address)` of `count` lanes in one access."""
     kind = SCALARS[dtype]
     suffix, operand = vector(kind, count, 0)
@@ -137,7 +137,7 @@ def shared_loader(dtype: str, count: int) -> Device:
     return load
 
 
-def _storer(space: str, address_type: Any) -> Device:
+def _storer(space: str, address_type: Any) -> Jitted:
     """`store(address, lanes)` of raw lanes in one access."""
 
     @primitive(void, address_type, None)

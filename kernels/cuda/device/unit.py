@@ -8,15 +8,15 @@ an option that is off is never emitted.
 import functools
 import math
 import operator
-from types import ModuleType
 from typing import NamedTuple
 
-from .. import cells
-from ..problem import RESET, SKIP
-from . import arguments, memory
-from .compiler import Device, each, int32, jit, uint32
+from ... import cells
+from ...problem import RESET, SKIP
+from ..plan import arguments
+from ..plan.planner import Variant
+from . import memory
+from .compiler import Jitted, each, int32, jit, namespace, uint32
 from .lanes import arithmetic, by_draw, where, zeros
-from .planner import Variant
 
 pitch = jit(arguments.pitch)
 add = operator.add
@@ -39,15 +39,16 @@ class Controls(NamedTuple):
     """The options' inputs for one step, as loaded. Nothing looks at them until the step, so the loads can be early."""
 
     flag: int
-    raw_scale: Device
-    h_seeds: Device
-    c_seeds: Device
+    raw_scale: Jitted
+    h_seeds: Jitted
+    c_seeds: Jitted
 
 
 @functools.cache
-def step_functions(variant: Variant, lanes: int = 1, hidden: int = 0) -> Device:
+def step_functions(variant: Variant, lanes: int = 1, hidden: int = 0) -> Jitted:
     """The device functions below, by name, for threads of `lanes` units. H is `hidden`, or if that is 0 an argument."""
-    cell, dtype, training, has_flags, has_scale, has_zoneout, has_cells = variant[:7]
+    cell, dtype, training = variant.cell, variant.dtype, variant.training
+    has_flags, has_scale, has_zoneout, has_cells = variant.flags, variant.feed_scale, variant.zoneout, variant.cells
     real = arguments.computed(dtype)
     numbers = arithmetic(real, coarse=hidden > 0 or real != dtype)
     cell_forward, cell_backward = _equations(cell, numbers)
@@ -63,11 +64,11 @@ def step_functions(variant: Variant, lanes: int = 1, hidden: int = 0) -> Device:
     no_seeds = zeros("int32", lanes)
 
     @jit
-    def hidden_size(a: Device) -> int:
+    def hidden_size(a: Jitted) -> int:
         return hidden if hidden else a.hidden
 
     @jit
-    def locate(a: Device, d: int, step: int, row: int, unit: int) -> Site:
+    def locate(a: Jitted, d: int, step: int, row: int, unit: int) -> Site:
         size = hidden_size(a)
         position = int32(a.span - 1 - step if d else step)
         t = int32(position + (a.steps - a.first - a.span if d else a.first))
@@ -77,45 +78,45 @@ def step_functions(variant: Variant, lanes: int = 1, hidden: int = 0) -> Device:
         return Site(t, live, int32(d * a.batch + row) * size + unit, flag, record, row, unit, d * size + unit)
 
     @jit
-    def planes_at(base: int, count: int, a: Device, site: Site) -> int:
+    def planes_at(base: int, count: int, a: Jitted, site: Site) -> int:
         """The address of our units in the first plane of the buffer at `base`, whose rows have `count` planes."""
         size = hidden_size(a)
         return memory.row_address(base + itemsize * site.unit, site.record, itemsize * pitch(count * size))
 
     @jit
-    def output_at(base: int, a: Device, site: Site) -> int:
+    def output_at(base: int, a: Jitted, site: Site) -> int:
         """The address of our units in a (T, B, D*H) tensor."""
         row_bytes = itemsize * a.directions * a.hidden
         return memory.row_address(base + itemsize * site.column, site.t * a.batch + site.row, row_bytes)
 
     @jit
-    def fetch_plane(plane: int, a: Device, site: Site) -> Device:
+    def fetch_plane(plane: int, a: Jitted, site: Site) -> Jitted:
         return fetch(planes_at(a.records, planes.records, a, site), plane * hidden_size(a), site.live)
 
     @jit
-    def store_plane(plane: int, value: Device, base: int, count: int, a: Device, site: Site) -> None:
+    def store_plane(plane: int, value: Jitted, base: int, count: int, a: Jitted, site: Site) -> None:
         store(planes_at(base, count, a, site), plane * hidden_size(a), site.live, value)
 
     @jit
-    def load_optional(base: int, index: int, live: int) -> Device:
+    def load_optional(base: int, index: int, live: int) -> Jitted:
         return widen(fetch_any(base, index, live if base else 0))
 
     @jit
-    def load_parameter(gate: int, base: int, size: int, unit: int) -> Device:
+    def load_parameter(gate: int, base: int, size: int, unit: int) -> Jitted:
         return load_optional(base, gate * size + unit, size - unit)
 
     @jit
-    def load_state(h: int, c: int, site: Site) -> Device:
+    def load_state(h: int, c: int, site: Site) -> Jitted:
         return load_optional(h, site.state, site.live), load_optional(c, site.state, site.live) if has_c else nothing()
 
     @jit
-    def store_state(a: Device, site: Site, h: Device, c: Device) -> None:
+    def store_state(a: Jitted, site: Site, h: Jitted, c: Jitted) -> None:
         store(a.h_out, site.state, site.live, h)
         if has_c:
             store(a.c_out, site.state, site.live, c)
 
     @jit
-    def load_controls(a: Device, site: Site) -> Controls:
+    def load_controls(a: Jitted, site: Site) -> Controls:
         flag = memory.load_byte(a.flags + site.flag, site.live) if has_flags else int32(0)
         raw_scale = fetch_any(a.feed_scale, site.state, site.live) if has_scale else nothing()
         h_seeds = c_seeds = no_seeds()
@@ -127,23 +128,23 @@ def step_functions(variant: Variant, lanes: int = 1, hidden: int = 0) -> Device:
         return Controls(flag, raw_scale, h_seeds, c_seeds)
 
     @jit
-    def scale(controls: Controls) -> Device:
+    def scale(controls: Controls) -> Jitted:
         return widen(controls.raw_scale) if has_scale else nothing() + one
 
     @jit
-    def after_reset(value: Device, flag: int) -> Device:
+    def after_reset(value: Jitted, flag: int) -> Jitted:
         """`value`, or zero in a row that this step resets. Whatever is linear in the state can go through here."""
         return where((flag & RESET) != 0, zero, value)
 
     @jit
-    def keep(a: Device, site: Site, seeds: Device) -> Device:
+    def keep(a: Jitted, site: Site, seeds: Jitted) -> Jitted:
         """The share of the old state that zoneout keeps: a draw of 0 or 1, or their expectation."""
         return where(a.seeds != 0, by_draw(seeds, site.t, a.threshold, nothing() + one, zero), a.zoneout)
 
     @jit
-    def advance(
-        a: Device, site: Site, controls: Controls, gx: Device, gh: Device, state: Device, mixed: Device
-    ) -> Device:
+    def step_forward(
+        a: Jitted, site: Site, controls: Controls, gx: Jitted, gh: Jitted, state: Jitted, mixed: Jitted
+    ) -> Jitted:
         """The new (h, c), the saved values and the inner value. `state` and `gh` have been through `after_reset`."""
         h, c, saved, inner = cell_forward(gx, gh, state[0], state[1], mixed)
         if has_zoneout:
@@ -152,7 +153,7 @@ def step_functions(variant: Variant, lanes: int = 1, hidden: int = 0) -> Device:
         return each(where, (controls.flag & SKIP) != 0, state, (h, c)), saved, inner
 
     @jit
-    def store_step(a: Device, site: Site, flag: int, before: Device, after: Device, saved: Device) -> None:
+    def store_step(a: Jitted, site: Site, flag: int, before: Jitted, after: Jitted, saved: Jitted) -> None:
         """Writes a forward step's outputs and, in training, its record."""
         h, c = each(where, (flag & SKIP) != 0, zero, after)
         store(output_at(a.y, a, site), 0, site.live, h)
@@ -165,7 +166,7 @@ def step_functions(variant: Variant, lanes: int = 1, hidden: int = 0) -> Device:
                 store_plane(planes.c, before[1], a.records, planes.records, a, site)
 
     @jit
-    def fetch_record(a: Device, site: Site) -> Device:
+    def fetch_record(a: Jitted, site: Site) -> Jitted:
         """What a backward step reads, raw: the saved values, the state that entered, and the outputs' gradients."""
         saved = each(fetch_plane, each(add, saved_values, planes.saved), a, site)
         dy = fetch(a.y, site.t * a.y_step + site.row * a.y_row + site.column, site.live if a.y else 0)
@@ -176,9 +177,9 @@ def step_functions(variant: Variant, lanes: int = 1, hidden: int = 0) -> Device:
         return saved, (h, c, dy, d_cells)
 
     @jit
-    def retreat(
-        a: Device, site: Site, controls: Controls, record: Device, carried: Device, mixed: Device, d_inner: Device
-    ) -> Device:
+    def step_back(
+        a: Jitted, site: Site, controls: Controls, record: Jitted, carried: Jitted, mixed: Jitted, d_inner: Jitted
+    ) -> Jitted:
         """Takes `carried`, the gradient of (h, c), back through a step, leaving out the recurrent product.
 
         Returns the gradients of the two pre-activations, of the state that entered, and of `mixed`.
@@ -197,14 +198,31 @@ def step_functions(variant: Variant, lanes: int = 1, hidden: int = 0) -> Device:
         return each(where, skip, zero, dgx), each(where, skip, zero, dgh), entered, where(skip, zero, d_mixed)
 
     @jit
-    def store_gradients(a: Device, site: Site, dgx: Device, dgh: Device) -> None:
+    def store_gradients(a: Jitted, site: Site, dgx: Jitted, dgh: Jitted) -> None:
         each(store_plane, gates, dgx, a.gradients, planes.gradients, a, site)
         if planes.d_recurrent:
             each(store_plane, each(add, gates, planes.d_recurrent), dgh, a.gradients, planes.gradients, a, site)
 
-    functions = ModuleType("unit")  # the one kind of namespace that Numba looks into at compile time
-    vars(functions).update(locals())
-    return functions
+    return namespace(
+        nothing=nothing,
+        widen=widen,
+        load=load,
+        store=store,
+        locate=locate,
+        fetch_plane=fetch_plane,
+        store_plane=store_plane,
+        load_parameter=load_parameter,
+        load_state=load_state,
+        store_state=store_state,
+        load_controls=load_controls,
+        scale=scale,
+        after_reset=after_reset,
+        step_forward=step_forward,
+        store_step=store_step,
+        fetch_record=fetch_record,
+        step_back=step_back,
+        store_gradients=store_gradients,
+    )
 
 
 _equations = functools.cache(cells.equations)

@@ -10,19 +10,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..cells import NORM_EPSILON
-from ..problem import RESET
-from . import arguments, memory, ptx
-from .compiler import Device, each, int32, jit
+from ...cells import NORM_EPSILON
+from ...problem import RESET
+from ..plan import arguments
+from ..plan.planner import STEP_THREADS, Variant
+from . import memory, ptx
+from .compiler import Jitted, each, int32, jit
 from .lanes import rsqrt, zeros
-from .planner import STEP_THREADS, Variant
 from .unit import pitch, step_functions
 
 WARPS = STEP_THREADS // 32
 
 
 @functools.cache
-def _norm(dtype: str) -> tuple[Device, Device]:
+def _norm(dtype: str) -> tuple[Jitted, Jitted]:
     """Layer norm of n values and its gradient, by a whole block. Each waits for the stages before and after it."""
     computed = arguments.computed(dtype)
     load, store, load_shared = memory.loader(dtype, 1, 1), memory.storer(dtype, 1), ptx.shared_loader(computed, 1)
@@ -30,7 +31,7 @@ def _norm(dtype: str) -> tuple[Device, Device]:
     epsilon = real(NORM_EPSILON)
 
     @jit
-    def mean(value: Device, n: int) -> Device:
+    def mean(value: Jitted, n: int) -> Jitted:
         """Adds every thread's value in a fixed order."""
         for level in range(5):
             value = value + ptx.butterfly(value, 1 << level)
@@ -91,45 +92,45 @@ def kernel(variant: Variant, backward: bool, opening: bool) -> Callable[..., Non
     statistics = arguments.STATISTICS
 
     @jit
-    def units(a: Device) -> range:
+    def units(a: Jitted) -> range:
         start = ptx.block_z() * STEP_THREADS + ptx.thread()
         return range(start, a.hidden if normed else min(start + 1, a.hidden), STEP_THREADS)
 
     @jit
-    def visit(a: Device, step: int, unit: int) -> Device:
+    def visit(a: Jitted, step: int, unit: int) -> Jitted:
         return u.locate(a, ptx.block_y(), step, ptx.block_x(), int32(unit))
 
     # The addresses of this row's planes.
 
     @jit
-    def record(a: Device, plane: int) -> int:
+    def record(a: Jitted, plane: int) -> int:
         return a.records + size * (visit(a, a.step, 0).record * pitch(planes.records * a.hidden) + plane * a.hidden)
 
     @jit
-    def gradient(a: Device, plane: int) -> int:
+    def gradient(a: Jitted, plane: int) -> int:
         return a.gradients + size * (visit(a, a.step, 0).record * pitch(planes.gradients * a.hidden) + plane * a.hidden)
 
     @jit
-    def scratch(a: Device, plane: int) -> int:
+    def scratch(a: Jitted, plane: int) -> int:
         row = visit(a, a.step, 0).record if planes.keeps_scratch else ptx.block_y() * a.batch + ptx.block_x()
         return a.scratch + size * (row * pitch(planes.scratch * a.hidden + statistics) + plane * a.hidden)
 
     @jit
-    def statistic(a: Device, which: int) -> int:
+    def statistic(a: Jitted, which: int) -> int:
         return scratch(a, planes.scratch) + size * which
 
     @jit
-    def affine(gate: int, value: Device, gain: int, bias: int, a: Device, unit: int) -> Device:
+    def affine(gate: int, value: Jitted, gain: int, bias: int, a: Jitted, unit: int) -> Jitted:
         if normed:
             value = value * u.load_parameter(gate, gain, a.hidden, unit)
         return value + u.load_parameter(gate, bias, a.hidden, unit)
 
     @jit
-    def load_product(gate: int, a: Device, unit: int, live: int) -> Device:
+    def load_product(gate: int, a: Jitted, unit: int, live: int) -> Jitted:
         return u.load(scratch(a, gate), unit, live)
 
     @jit
-    def load_mixed(a: Device, p: Device, unit: int) -> Device:
+    def load_mixed(a: Jitted, p: Jitted, unit: int) -> Jitted:
         value = load_product(planes.mixed, a, unit, 1)
         if has_c:
             return affine(0, value, p.gain_c, p.bias_c, a, unit)
@@ -140,29 +141,29 @@ def kernel(variant: Variant, backward: bool, opening: bool) -> Callable[..., Non
     load_exact, store_exact = memory.loader("float32", 1, 1), memory.storer("float32", 1)
 
     @jit
-    def c_index(a: Device, site: Device) -> int:
+    def c_index(a: Jitted, site: Jitted) -> int:
         return a.directions * a.batch * a.hidden + site.state
 
     @jit
-    def load_carry(a: Device, site: Device) -> Device:
+    def load_carry(a: Jitted, site: Jitted) -> Jitted:
         if rounds:
             return load_exact(a.carry, site.state, 1), load_exact(a.carry, c_index(a, site), has_c)
         return u.load_state(a.h_out, a.c_out, site)
 
     @jit
-    def store_carry(a: Device, site: Device, state: Device) -> None:
+    def store_carry(a: Jitted, site: Jitted, state: Jitted) -> None:
         u.store_state(a, site, state[0], state[1])
         if rounds:
             store_exact(a.carry, site.state, a.carry != 0, state[0])
             store_exact(a.carry, c_index(a, site), has_c and a.carry != 0, state[1])
 
     @jit
-    def has_product(a: Device) -> bool:
+    def has_product(a: Jitted) -> bool:
         """False where h is zero: after a reset, and at the start, where the host then leaves the product out."""
         return u.load_controls(a, visit(a, a.step, 0)).flag & RESET == 0 and (a.step > 0 or a.h_in != 0)
 
     @jit
-    def forward_cell(a: Device, p: Device, final: bool) -> None:
+    def forward_cell(a: Jitted, p: Jitted, final: bool) -> None:
         live = has_product(a)
         for unit in units(a):
             site = visit(a, a.step, unit)
@@ -173,7 +174,7 @@ def kernel(variant: Variant, backward: bool, opening: bool) -> Callable[..., Non
             state = load_carry(a, site) if a.step > 0 else u.load_state(a.h_in, a.c_in, site)
             before = each(u.after_reset, state, controls.flag)
             mixed = load_mixed(a, p, unit) if two_phase and final else u.nothing()
-            after, saved, inner = u.advance(a, site, controls, gx, gh, before, mixed)
+            after, saved, inner = u.step_forward(a, site, controls, gx, gh, before, mixed)
             if final:
                 u.store_step(a, site, controls.flag, before, after, saved)
                 store_carry(a, site, after)
@@ -182,7 +183,7 @@ def kernel(variant: Variant, backward: bool, opening: bool) -> Callable[..., Non
             else:
                 u.store(scratch(a, planes.inner), unit, 1, inner if has_c else inner * u.scale(controls))
 
-    def forward(a: Device, first_direction: Device, second_direction: Device) -> None:
+    def forward(a: Jitted, first_direction: Jitted, second_direction: Jitted) -> None:
         p = second_direction if ptx.block_y() else first_direction
         if opens:
             if normed:
@@ -196,7 +197,7 @@ def kernel(variant: Variant, backward: bool, opening: bool) -> Callable[..., Non
             forward_cell(a, p, True)
 
     @jit
-    def load_carried(a: Device, unit: int) -> Device:
+    def load_carried(a: Jitted, unit: int) -> Jitted:
         """The gradient of the state that left this step, with the path through the next step's product."""
         if a.step == a.span - 1:
             return u.load_state(a.h_in, a.c_in, visit(a, a.step, unit))
@@ -205,14 +206,14 @@ def kernel(variant: Variant, backward: bool, opening: bool) -> Callable[..., Non
         return dh + u.after_reset(u.scale(controls) * u.load(a.feed, later.state, 1), controls.flag), dc
 
     @jit
-    def backward_cell(a: Device, p: Device, final: bool) -> None:
+    def backward_cell(a: Jitted, p: Jitted, final: bool) -> None:
         for unit in units(a):
             site = visit(a, a.step, unit)
             controls = u.load_controls(a, site)
             mixed = load_mixed(a, p, unit) if has_c and two_phase else u.nothing()
             d_inner = u.load(a.d_inner, site.state, 1) if two_phase and final else u.nothing()
             d_inner = d_inner if has_c else d_inner * u.scale(controls)
-            dgx, dgh, entered, d_mixed = u.retreat(
+            dgx, dgh, entered, d_mixed = u.step_back(
                 a, site, controls, u.fetch_record(a, site), load_carried(a, unit), mixed, d_inner
             )
             if final:
@@ -221,7 +222,7 @@ def kernel(variant: Variant, backward: bool, opening: bool) -> Callable[..., Non
             else:
                 u.store_plane(planes.d_mixed, d_mixed, a.gradients, planes.gradients, a, site)
 
-    def backward_(a: Device, first_direction: Device, second_direction: Device) -> None:
+    def backward_(a: Jitted, first_direction: Jitted, second_direction: Jitted) -> None:
         p = second_direction if ptx.block_y() else first_direction
         if closes and a.step < 0:  # one more launch completes the gradient of the initial state
             for unit in units(a):

@@ -12,19 +12,19 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..plan.arguments import SIZES
+from ..plan.geometry import BLOCK_BYTES, SIDE, Geometry
 from . import memory, ptx
-from .arguments import SIZES
-from .compiler import Device, each, fold, int32, jit, uint32
-from .geometry import BLOCK_BYTES, SIDE, Geometry
+from .compiler import Jitted, each, fold, int32, jit, uint32
 from .lanes import join, split, zeros
 
 _load4, _zeros4 = ptx.shared_loader("int32", 4), zeros("float32", 4)
 
 
 class Product(NamedTuple):
-    load: Callable[..., Device]  # (address of the matrix, first unit of the block) -> weights
-    locate: Callable[..., Device]  # this thread's operand: see the two kinds below
-    multiply: Callable[..., Device]  # (weights, operand) -> this warp's sums, as one store per tile
+    load: Callable[..., Jitted]  # (address of the matrix, first unit of the block) -> weights
+    locate: Callable[..., Jitted]  # this thread's operand: see the two kinds below
+    multiply: Callable[..., Jitted]  # (weights, operand) -> this warp's sums, as one store per tile
 
 
 @jit
@@ -64,17 +64,17 @@ def further(address: int, m: int) -> int:
 
 
 @jit
-def _add(total: Device, value: Device) -> Device:
+def _add(total: Jitted, value: Jitted) -> Jitted:
     return total + value
 
 
 @jit
-def _zero(_: int) -> Device:
+def _zero(_: int) -> Jitted:
     return _zeros4()
 
 
 @functools.cache
-def _accumulator(dtype: str, tiles: int) -> tuple[Device, Device, Device]:
+def _accumulator(dtype: str, tiles: int) -> tuple[Jitted, Jitted, Jitted]:
     """`start()`, `accumulate(sums, fragments, words)` and `finish(sums)`, over a warp's tiles."""
     mma, tile_numbers = ptx.mma(dtype), tuple(range(tiles))
     # An mma takes four times as long as its issue, so each warp keeps about four sums going.
@@ -82,18 +82,18 @@ def _accumulator(dtype: str, tiles: int) -> tuple[Device, Device, Device]:
     single_chain = len(chain_numbers) == 1
 
     @jit
-    def start_tile(_: int) -> Device:
+    def start_tile(_: int) -> Jitted:
         return each(_zero, chain_numbers)
 
     @jit
-    def accumulate_tile(chains: Device, fragment: Device, words: Device) -> Device:
+    def accumulate_tile(chains: Jitted, fragment: Jitted, words: Jitted) -> Jitted:
         """Adds each of a fragment's two products to the oldest of the running sums."""
         b0, b1, b2, b3 = split(words)
         chains = chains[1:] + (mma(fragment[0], b0, b1, chains[0]),)  # noqa: RUF005 (Numba cannot unpack here)
         return chains[1:] + (mma(fragment[1], b2, b3, chains[0]),)  # noqa: RUF005
 
     @jit
-    def finish_tile(chains: Device) -> Device:
+    def finish_tile(chains: Jitted) -> Jitted:
         c = split(chains[0] if single_chain else fold(_add, chains[0], chains[1:]))
         return join((c[0], c[2], c[1], c[3]))
 
@@ -105,7 +105,7 @@ def _accumulator(dtype: str, tiles: int) -> tuple[Device, Device, Device]:
 
 
 @functools.cache
-def _row_reader(dtype: str, length: int) -> tuple[Device, Device]:
+def _row_reader(dtype: str, length: int) -> tuple[Jitted, Jitted]:
     """`fetch(base, index, live)` of 16 bytes from a row of `length` values, and `words(raw)` of that for an mma."""
     count = 16 // SIZES[dtype]
     width, narrow, widen = math.gcd(length, count), memory.narrower(dtype), memory.widener(dtype)
@@ -118,23 +118,23 @@ def _row_reader(dtype: str, length: int) -> tuple[Device, Device]:
 
 
 @functools.cache
-def _forward_fragments(dtype: str, gates: int, hidden: int, length: int, team_units: int, padded: bool) -> Device:
-    """Reads a (G * hidden, length) matrix, for the team whose first unit is `unit`.
+def _forward_fragments(dtype: str, gates: int, hidden: int, length: int, band_units: int, padded: bool) -> Jitted:
+    """Reads a (G * hidden, length) matrix, for the band whose first unit is `unit`.
 
-    A team's rows are ordered by gate, then unit, so that it makes all the gates of its units.
+    A band's rows are ordered by gate, then unit, so that it makes all the gates of its units.
     """
     fetch, words = _row_reader(dtype, length)
     size, count = SIZES[dtype], 16 // SIZES[dtype]
 
     @jit
-    def load_row(step: int, rows: int, k: int, unit: int, live: int) -> Device:
+    def load_row(step: int, rows: int, k: int, unit: int, live: int) -> Jitted:
         return split(words(fetch(rows, step * length + k, 0 if padded and unit + step >= hidden else live)))
 
     @jit
-    def load(address: int, unit: int, first_tile: int, tile: int, first_k: int, k: int) -> Device:
+    def load(address: int, unit: int, first_tile: int, tile: int, first_k: int, k: int) -> Jitted:
         lane = ptx.thread() & 31
         m, own = uint32((first_tile + tile) * SIDE + 2 * (lane >> 2)), int32(first_k + count * (lane & 3))
-        gate, unit = int32(m // uint32(team_units)), int32(unit + m % uint32(team_units))
+        gate, unit = int32(m // uint32(band_units)), int32(unit + m % uint32(band_units))
         rows = memory.row_address(address + size * own, gate * hidden + unit, size * length)
         live = int32((length - own - k if padded else count) if gate < gates else 0)
         even, odd = each(load_row, (0, 1), rows, k, unit, live)
@@ -144,18 +144,18 @@ def _forward_fragments(dtype: str, gates: int, hidden: int, length: int, team_un
 
 
 @functools.cache
-def _backward_fragments(dtype: str, hidden: int, units: int, padded: bool) -> Device:
+def _backward_fragments(dtype: str, hidden: int, units: int, padded: bool) -> Jitted:
     """Reads the transpose of a block's rows of weight_hh, which are ordered by gate, then unit."""
     load_pair, narrow = memory.loader(dtype, 2, math.gcd(hidden, 2)), memory.narrower(dtype)
     size, count, paired = SIZES[dtype], 16 // SIZES[dtype], dtype != "float32"
     starts = tuple(range(0, count, count // 4))
 
     @jit
-    def load_row(step: int, rows: int, m: int, unit: int, live: int) -> Device:
+    def load_row(step: int, rows: int, m: int, unit: int, live: int) -> Jitted:
         return split(load_pair(rows, step * hidden + m, 0 if padded and unit + step >= hidden else live))
 
     @jit
-    def load_word(step: int, rows: int, m: int, unit: int, live: int) -> Device:
+    def load_word(step: int, rows: int, m: int, unit: int, live: int) -> Jitted:
         """One word of K for each of the thread's two rows."""
         low = load_row(step, rows, m, unit, live)
         if paired:
@@ -164,7 +164,7 @@ def _backward_fragments(dtype: str, hidden: int, units: int, padded: bool) -> De
         return narrow(join(low))
 
     @jit
-    def load(address: int, unit: int, first_tile: int, tile: int, first_k: int, k: int) -> Device:
+    def load(address: int, unit: int, first_tile: int, tile: int, first_k: int, k: int) -> Jitted:
         lane = ptx.thread() & 31
         own, row = int32(first_tile * SIDE + 2 * (lane >> 2)), uint32(first_k + k + count * (lane & 3))
         gate, unit = int32(row // uint32(units)), int32(unit + row % uint32(units))
@@ -179,7 +179,7 @@ def _backward_fragments(dtype: str, hidden: int, units: int, padded: bool) -> De
 def recurrent(g: Geometry, dtype: str, gates: int) -> Product:
     """The operand is in shared memory. `locate()` gives the offset at which this thread starts to read it."""
     backward, parts, tiles, chunks, resident = g.backward, g.parts, g.tiles, g.chunks, g.resident
-    threads, team_units, depth = g.threads, g.team_units, g.depth
+    threads, band_units, depth = g.threads, g.band_units, g.depth
     tile_numbers, in_registers = tuple(range(tiles)), tuple(range(resident))
     overflows = resident < chunks
     in_shared = tuple(range(resident, chunks)) or (0,)
@@ -188,12 +188,12 @@ def recurrent(g: Geometry, dtype: str, gates: int) -> Product:
     if backward:
         fragments_at = _backward_fragments(dtype, g.hidden, g.units, padded)
     else:
-        fragments_at = _forward_fragments(dtype, gates, g.hidden, g.hidden, team_units, padded)
+        fragments_at = _forward_fragments(dtype, gates, g.hidden, g.hidden, band_units, padded)
 
     @jit
-    def load_fragment(tile: int, chunk: int, address: int, unit: int) -> Device:
-        team, part = (ptx.thread() >> 5) // parts, (ptx.thread() >> 5) % parts
-        unit, first_tile = (unit, team * tiles) if backward else (unit + team * team_units, 0)
+    def load_fragment(tile: int, chunk: int, address: int, unit: int) -> Jitted:
+        band, part = (ptx.thread() >> 5) // parts, (ptx.thread() >> 5) % parts
+        unit, first_tile = (unit, band * tiles) if backward else (unit + band * band_units, 0)
         return fragments_at(address, int32(unit), int32(first_tile), tile, int32(part * chunks * depth), chunk * depth)
 
     @jit
@@ -205,15 +205,15 @@ def recurrent(g: Geometry, dtype: str, gates: int) -> Product:
         each(ptx.store_shared, each(stowed_at, (0, 1), tile, chunk, own), load_fragment(tile, chunk, address, unit))
 
     @jit
-    def fetch_fragment(tile: int, chunk: int, own: int) -> Device:
+    def fetch_fragment(tile: int, chunk: int, own: int) -> Jitted:
         return each(_load4, each(stowed_at, (0, 1), tile, chunk, own))
 
     @jit
-    def load_chunk(chunk: int, address: int, unit: int) -> Device:
+    def load_chunk(chunk: int, address: int, unit: int) -> Jitted:
         return each(load_fragment, tile_numbers, chunk, address, unit)
 
     @jit
-    def load(address: int, unit: int) -> Device:
+    def load(address: int, unit: int) -> Jitted:
         own = int32(0)
         if overflows:
             own = ptx.pinned(ptx.shared_base() + 16 * ptx.thread())
@@ -230,15 +230,15 @@ def recurrent(g: Geometry, dtype: str, gates: int) -> Product:
         return warp % parts * chunks * BLOCK_BYTES + operand_offset(lane >> 2, 16 * (lane & 3))
 
     @jit
-    def multiply_chunk(sums: Device, chunk: int, fragments: Device, operand: int) -> Device:
+    def multiply_chunk(sums: Jitted, chunk: int, fragments: Jitted, operand: int) -> Jitted:
         return accumulate(sums, fragments, _load4(operand + chunk * BLOCK_BYTES))
 
     @jit
-    def multiply_stowed(sums: Device, chunk: int, own: int, operand: int) -> Device:
+    def multiply_stowed(sums: Jitted, chunk: int, own: int, operand: int) -> Jitted:
         return multiply_chunk(sums, chunk, each(fetch_fragment, tile_numbers, chunk, own), operand)
 
     @jit
-    def multiply(weights: Device, operand: int) -> Device:
+    def multiply(weights: Jitted, operand: int) -> Jitted:
         fragments, own = weights
         sums = fold(multiply_chunk, start(), in_registers, fragments, operand)
         if overflows:
@@ -251,23 +251,23 @@ def recurrent(g: Geometry, dtype: str, gates: int) -> Product:
 @functools.cache
 def narrow_input(g: Geometry, dtype: str, gates: int) -> Product:
     """The operand comes from x straight into registers: `locate(address, live)` fetches it from a thread's row."""
-    inputs, parts, tiles, team_units, depth = g.inputs, g.parts, g.input_tiles, g.team_units, g.depth
+    inputs, parts, tiles, band_units, depth = g.inputs, g.parts, g.input_tiles, g.band_units, g.depth
     tile_numbers, starts = tuple(range(tiles)), tuple(range(0, inputs, depth))
     start, accumulate, finish = _accumulator(dtype, max(tiles, 1))
-    fragments_at = _forward_fragments(dtype, gates, g.hidden, inputs, team_units, padded=True)
+    fragments_at = _forward_fragments(dtype, gates, g.hidden, inputs, band_units, padded=True)
     fetch, words = _row_reader(dtype, inputs)
 
     @jit
-    def load_fragment(tile: int, k: int, address: int, unit: int) -> Device:
-        team, part = (ptx.thread() >> 5) // parts, (ptx.thread() >> 5) % parts
-        return fragments_at(address, int32(unit + team * team_units), int32(part * tiles), tile, int32(0), k)
+    def load_fragment(tile: int, k: int, address: int, unit: int) -> Jitted:
+        band, part = (ptx.thread() >> 5) // parts, (ptx.thread() >> 5) % parts
+        return fragments_at(address, int32(unit + band * band_units), int32(part * tiles), tile, int32(0), k)
 
     @jit
-    def load_chunk(k: int, address: int, unit: int) -> Device:
+    def load_chunk(k: int, address: int, unit: int) -> Jitted:
         return each(load_fragment, tile_numbers, k, address, unit)
 
     @jit
-    def fetch_chunk(k: int, address: int, live: bool) -> Device:
+    def fetch_chunk(k: int, address: int, live: bool) -> Jitted:
         own = depth // 4 * (ptx.thread() & 3)
         return fetch(address, own + k, (inputs - own if live else 0) - k)
 
