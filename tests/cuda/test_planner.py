@@ -65,6 +65,12 @@ def test_an_lstms_tier_follows_the_device(device, hidden, tier):
     assert planner.choose(problem("lstm", hidden, 8), limits(DEVICES[device]), tf32=True).tier == tier
 
 
+def test_a_geforce_card_is_not_given_an_h100s_tensor_cores():
+    call, geforce = problem("lstm", 256, 8), H100._replace(capability=(12, 0))
+    g = planner.choose(call, H100, tf32=True).forward
+    assert planner.cycles(g, call, geforce) > 1.5 * planner.cycles(g, call, H100)
+
+
 def test_a_large_batch_of_large_weights_is_left_to_cublas():
     assert planner.choose(problem("lstm", 1024, 4096), H100, tf32=True).tier == "step"
 

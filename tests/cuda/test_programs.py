@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -64,6 +65,11 @@ def test_kernel_and_verdict_come_from_disk_unless_damaged(emulated, empty_cache,
     emulated.become()
     assert torch.equal(layer(x)[0], expected)
     assert (len(compiles), len(emulated.driver.launches)) == (2, 2)
+
+
+def test_the_cache_key_names_nvvms_release():
+    release = re.search(r"release \d+\.\d+, V[\d.]+", compiler.to_ptx(lambda a, b, c: None, "k", "float32", 32, (9, 0)))
+    assert release[0] in repr(build._compilers())
 
 
 def test_a_warm_cache_imports_no_compiler():

@@ -161,6 +161,11 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
     def cleared(_: int) -> Jitted:
         return u.nothing()
 
+    @jit
+    def fetch_back(a: Jitted, me: Role, turn: Message) -> Jitted:
+        site = visit(a, me, a.span - 1 - turn.number, turn.tile)
+        return site, u.fetch_record(a, site), u.load_controls(a, site)
+
     def backward(a: Jitted, first_direction: Jitted, second_direction: Jitted) -> None:
         p, me = second_direction if ptx.block_y() else first_direction, take_role(a)
         line = me.line
@@ -176,10 +181,11 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
         d_bias, d_last_bias = each(cleared, gates), u.nothing()
 
         turn, turns = Message(int32(0), int32(0), line), int32(0)  # numbered from the last step
-        site = visit(a, me, a.span - 1, 0)
-        record, controls = u.fetch_record(a, site), u.load_controls(a, site)
+        site, record, controls = fetch_back(a, me, turn)
         while turn.number < a.span:
-            carried = collect(me, carried, controls, turn)
+            carried, next_turn = collect(me, carried, controls, turn), following(turn)
+            if not idles:  # a lone block's turn is so short that L2 needs all of it
+                coming = fetch_back(a, me, next_turn)
             dgx, dgh, carried, _ = u.step_back(a, site, controls, record, carried, u.nothing(), u.nothing())
             local = Message(turns, int32(0), line)
             each(post_gradient, gates, dgh, me, site, controls.flag, local)
@@ -187,15 +193,14 @@ def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
 
             u.store_gradients(a, site, dgx, dgh)
             d_bias, d_last_bias = each(add, d_bias, dgx), d_last_bias + dgh[-1]
-            # The next turn's inputs arrive during the product and the exchange.
-            next_turn = following(turn)
-            site = visit(a, me, a.span - 1 - next_turn.number, next_turn.tile)
-            record, controls = u.fetch_record(a, site), u.load_controls(a, site)
+            if idles:  # the product and the exchange are time enough, and the registers are free by now
+                coming = fetch_back(a, me, next_turn)
 
             message = Message(int32(turn.number + 1), turn.tile, line)
             each(send_sums, tile_numbers, multiply(weights, place), me, message)
             post(message)
             park(me, turn.tile, carried)
+            site, record, controls = coming
             turn, turns, carried = next_turn, int32(turns + 1), resume(me, next_turn.tile, carried)
 
         for tile in range(line.tiles):

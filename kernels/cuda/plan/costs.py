@@ -1,27 +1,30 @@
 """A model of the cycles that one step takes. It only has to rank plans, and `gpu_check --tune` shows how well it does.
 
-The rates are published H100 figures. The instruction counts are fitted to the machine code.
+The rates are published figures, all but the tensor cores' an H100's. Instruction counts are fitted to the machine code.
 """
 
 from ...problem import Problem
 from .arguments import SIZES
-from .geometry import BLOCK_BYTES, ROWS, Geometry, ceil
+from .geometry import BLOCK_BYTES, ROWS, Geometry, Limits, ceil
 
-MMA = 6  # cycles between two on one quarter of a multiprocessor
+# Cycles between two mma instructions on a quarter of a multiprocessor, at the peak rate with float32 sums. Any other
+# device counts as a GeForce card. The workstation cards on the same chips are twice as fast.
+MMA, GEFORCE_MMA = {(8, 0): 8, (9, 0): 4, (10, 0): 4, (10, 3): 4}, 32
+MMA_SYNC = 6  # our instruction stops here: the peak of the largest chips is for newer ones, which cuBLAS uses
 SHARED_RATE, LINK_RATE, L2_RATE = 128, 64, 3000  # bytes per cycle: in a multiprocessor, into it, and out of L2 in all
 BARRIER, PEER_STORE, L2_LOAD, FLAG = 30, 300, 400, 1100  # latencies; a peer store's includes waking its receiver
 PRODUCT_CALL = 20_000  # what a cuBLAS call for the input product delays the kernel by
 LAUNCHES = 25_000  # the host's time for a step of the step tier
 
 
-def persistent(g: Geometry, problem: Problem, tiles: int, groups: int) -> float:
+def persistent(g: Geometry, problem: Problem, limits: Limits, tiles: int, groups: int) -> float:
     """For `groups` that run at once, each with `tiles` in turn."""
-    per_quarter = ceil(g.warps, 4)
+    per_quarter, mma = ceil(g.warps, 4), max(MMA.get(limits.capability, GEFORCE_MMA), MMA_SYNC)
     issue = max(2, per_quarter)  # a quarter issues an instruction every cycle, but a warp's only every other
 
     def product(tiles: int, chunks: int, other_bytes: int) -> float:
         loads = g.warps * chunks * BLOCK_BYTES + other_bytes
-        return max(per_quarter * tiles * chunks * 2 * MMA, loads / SHARED_RATE)
+        return max(per_quarter * tiles * chunks * 2 * mma, loads / SHARED_RATE)
 
     instructions = (60 if g.tier == "block" else 120) + g.lanes * problem.cell.gates * (12 if g.backward else 8)
     turn = product(g.tiles, g.chunks, g.local_start) + 2 * g.sums_bytes / SHARED_RATE + issue * instructions
@@ -40,8 +43,9 @@ def persistent(g: Geometry, problem: Problem, tiles: int, groups: int) -> float:
     return outside + FLAG + 4 * g.blocks + copy + turn + (tiles - 1) * max(turn + projection, copy)
 
 
-def stepwise(problem: Problem, multiprocessors: int) -> float:
+def stepwise(problem: Problem, limits: Limits) -> float:
     """cuBLAS at the full rate of the tensor cores, and the cell at that of L2."""
     size, units = SIZES[problem.dtype], problem.directions * problem.batch * problem.hidden
-    products = units * problem.cell.gates * problem.hidden * size / (16 * ROWS * 32) / multiprocessors
+    instructions = units * problem.cell.gates * problem.hidden * size / (16 * ROWS * 32)
+    products = instructions * MMA.get(limits.capability, GEFORCE_MMA) / (4 * limits.multiprocessors)
     return LAUNCHES + products + units * (3 * problem.cell.gates + 4) * size / L2_RATE

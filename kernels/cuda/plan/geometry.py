@@ -15,6 +15,14 @@ SIGNAL_BYTES = 128  # a group's counter in global memory, on a cache line of its
 SECTOR = 32
 
 
+class Limits(NamedTuple):
+    """What a device offers."""
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared: int  # bytes per block, with the opt-in
+
+
 def ceil(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...problem import Cell, Problem
 from . import costs
 from .arguments import SIZES
-from .geometry import FRAGMENT, ROWS, SIDE, Geometry, ceil
+from .geometry import FRAGMENT, ROWS, SIDE, Geometry, Limits, ceil
 
 MAX_CLUSTER = 8  # the largest that every device with clusters can launch
 MAX_WARPS = 16
@@ -18,12 +18,6 @@ NARROW = 64  # the widest input that a kernel may project itself
 SHORT = 192
 STEP_THREADS = 256
 TIERS = ("block", "cluster", "grid")
-
-
-class Limits(NamedTuple):
-    capability: tuple[int, int]
-    multiprocessors: int
-    shared: int  # bytes per block, with the opt-in
 
 
 class Variant(NamedTuple):
@@ -66,7 +60,7 @@ def _choose(problem: Problem, limits: Limits) -> Variant:
     if not all(options):
         return stepwise(problem)
     best = [found[0] for found in options]
-    if sum(cycles(g, problem, limits) for g in best) > len(best) * costs.stepwise(problem, limits.multiprocessors):
+    if sum(cycles(g, problem, limits) for g in best) > len(best) * costs.stepwise(problem, limits):
         return stepwise(problem)
     return stepwise(problem)._replace(forward=best[0], backward=best[1] if problem.training else None)
 
@@ -87,7 +81,7 @@ def cycles(g: Geometry, problem: Problem, limits: Limits) -> float:
     count = problem.directions * groups(problem.batch, tiles)
     if not resident or (g.tier == "grid" and count > resident):  # a block that had to queue would hang the rest
         return math.inf
-    return costs.persistent(g, problem, tiles, min(count, resident)) * ceil(count, resident)
+    return costs.persistent(g, problem, limits, tiles, min(count, resident)) * ceil(count, resident)
 
 
 def tiles_per_group(geometry: Geometry, problem: Problem, limits: Limits, resident: int) -> int:
@@ -153,6 +147,8 @@ def _working_registers(g: Geometry, variant: Variant) -> int:
     """A bound on the registers that a thread needs besides weight_hh, fitted to the assembler's reports."""
     per_lane = 3 * variant.cell.gates + (6 if g.backward else 4)
     per_lane += 2 * variant.feed_scale + 4 * variant.zoneout + variant.cells
+    if g.backward and g.tier == "block":  # it holds the next turn's record beside this one's
+        per_lane += variant.cell.saved + 2
     options = variant.flags + variant.feed_scale + variant.zoneout + variant.cells
     exchange = {"block": 2, "cluster": 2 * g.blocks, "grid": 12}[g.tier]
     projection = g.input_chunks * (FRAGMENT * g.input_tiles + 8) + 4 * g.input_tiles

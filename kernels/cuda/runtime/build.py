@@ -1,4 +1,4 @@
-"""From a variant to its machine code, by way of the disk cache. A hit imports no compiler."""
+"""From a variant to its machine code, by way of the disk cache. A hit does not import Numba."""
 
 import functools
 import json
@@ -7,9 +7,18 @@ import zlib
 from importlib import metadata
 from typing import NamedTuple
 
+from cuda.bindings import nvjitlink, nvvm
+
 from ... import cache
 from ..plan.geometry import Geometry
 from ..plan.planner import STEP_THREADS, Variant
+
+_EMPTY_MODULE = """
+target triple = "nvptx64-nvidia-cuda"
+target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
+!nvvmir.version = !{{!0}}
+!0 = !{{i32 {}, i32 {}, i32 {}, i32 {}}}
+"""
 
 
 class Source(NamedTuple):
@@ -80,7 +89,15 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Binary:
 
 
 @functools.cache
-def _compilers() -> list[str]:
-    """The versions of numba-cuda, and of NVIDIA's compilers where they are installed as packages."""
-    names = ("numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
-    return [f"{name} {found.version}" for name in names for found in metadata.distributions(name=name)]
+def _compilers() -> tuple[object, ...]:
+    """The versions of the compilers that this process loads, from a package or from a toolkit."""
+    # nvvm.version() has been 2.0 for years. The release is only in the heading of what NVVM writes.
+    program, empty = nvvm.create_program(), _EMPTY_MODULE.format(*nvvm.ir_version()).encode()
+    try:
+        nvvm.add_module_to_program(program, empty, len(empty), "empty")
+        nvvm.compile_program(program, 0, [])
+        heading = bytearray(nvvm.get_compiled_result_size(program))
+        nvvm.get_compiled_result(program, heading)
+    finally:
+        nvvm.destroy_program(program)
+    return bytes(heading), nvjitlink.version(), metadata.version("numba-cuda")
