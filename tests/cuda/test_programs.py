@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -17,7 +18,8 @@ from emulator.backend import forget_kernels
 from rnnfast import backends
 from rnnfast.backends import cuda as backend
 from rnnfast.call import Unsupported
-from rnnfast_kernels.cuda import build, compiler
+from rnnfast_kernels.cuda.device import compiler
+from rnnfast_kernels.cuda.runtime import build
 from rnnfast_kernels.problem import Cell, Problem
 from tests import compare
 
@@ -65,9 +67,15 @@ def test_kernel_and_verdict_come_from_disk_unless_damaged(emulated, empty_cache,
     assert (len(compiles), len(emulated.driver.launches)) == (2, 2)
 
 
+def test_the_cache_key_names_nvvms_release():
+    release = re.search(r"release \d+\.\d+, V[\d.]+", compiler.to_ptx(lambda a, b, c: None, "k", "float32", 32, (9, 0)))
+    assert release[0] in repr(build._compilers())
+
+
 def test_a_warm_cache_imports_no_compiler():
     script = (
-        "import sys; from rnnfast_kernels.cuda import build, driver, planner; from rnnfast_kernels.problem import Cell;"
+        "import sys; from rnnfast_kernels.cuda.runtime import build, driver; from rnnfast_kernels.problem import Cell;"
+        "from rnnfast_kernels.cuda.plan import planner;"
         "variant = planner.Variant(Cell('rnn'), 'float32', *[False] * 5);"
         "build.binary(build.Source(variant, None), (9, 0)); print('numba' in sys.modules)"
     )

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..problem import Cell, Problem
+from ...problem import Cell, Problem
 from . import costs
 from .arguments import SIZES
-from .geometry import FRAGMENT, ROWS, SIDE, Geometry, ceil
+from .geometry import FRAGMENT, ROWS, SIDE, Geometry, Limits, ceil
 
 MAX_CLUSTER = 8  # the largest that every device with clusters can launch
 MAX_WARPS = 16
@@ -18,12 +18,6 @@ NARROW = 64  # the widest input that a kernel may project itself
 SHORT = 192
 STEP_THREADS = 256
 TIERS = ("block", "cluster", "grid")
-
-
-class Limits(NamedTuple):
-    capability: tuple[int, int]
-    multiprocessors: int
-    shared: int  # bytes per block, with the opt-in
 
 
 class Variant(NamedTuple):
@@ -46,7 +40,7 @@ class Variant(NamedTuple):
 
 
 def stepwise(problem: Problem) -> Variant:
-    return Variant(*(getattr(problem, name) for name in Variant._fields[:-2]))
+    return Variant(**{name: getattr(problem, name) for name in Variant._fields if name in Problem._fields})
 
 
 def choose(problem: Problem, limits: Limits, tf32: bool) -> Variant:
@@ -66,7 +60,7 @@ def _choose(problem: Problem, limits: Limits) -> Variant:
     if not all(options):
         return stepwise(problem)
     best = [found[0] for found in options]
-    if sum(cycles(g, problem, limits) for g in best) > len(best) * costs.stepwise(problem, limits.multiprocessors):
+    if sum(cycles(g, problem, limits) for g in best) > len(best) * costs.stepwise(problem, limits):
         return stepwise(problem)
     return stepwise(problem)._replace(forward=best[0], backward=best[1] if problem.training else None)
 
@@ -87,7 +81,7 @@ def cycles(g: Geometry, problem: Problem, limits: Limits) -> float:
     count = problem.directions * groups(problem.batch, tiles)
     if not resident or (g.tier == "grid" and count > resident):  # a block that had to queue would hang the rest
         return math.inf
-    return costs.persistent(g, problem, tiles, min(count, resident)) * ceil(count, resident)
+    return costs.persistent(g, problem, limits, tiles, min(count, resident)) * ceil(count, resident)
 
 
 def tiles_per_group(geometry: Geometry, problem: Problem, limits: Limits, resident: int) -> int:
@@ -143,7 +137,7 @@ def _deal(g: Geometry, gates: int) -> Geometry | None:
         tiles, left = divmod(g.blocks * g.units // SIDE, g.warps // g.parts)
         columns = gates * g.units
     else:
-        tiles, left = ceil(gates * g.team_units, SIDE), g.team_units < 8 or g.team_units % g.lanes
+        tiles, left = ceil(gates * g.band_units, SIDE), g.band_units < 8 or g.band_units % g.lanes
         columns = g.blocks * g.units
     chunks, over = divmod(columns, g.depth * g.parts)
     return None if left or over else g._replace(tiles=tiles, chunks=chunks)
@@ -153,6 +147,8 @@ def _working_registers(g: Geometry, variant: Variant) -> int:
     """A bound on the registers that a thread needs besides weight_hh, fitted to the assembler's reports."""
     per_lane = 3 * variant.cell.gates + (6 if g.backward else 4)
     per_lane += 2 * variant.feed_scale + 4 * variant.zoneout + variant.cells
+    if g.backward and g.tier == "block":  # it holds the next turn's record beside this one's
+        per_lane += variant.cell.saved + 2
     options = variant.flags + variant.feed_scale + variant.zoneout + variant.cells
     exchange = {"block": 2, "cluster": 2 * g.blocks, "grid": 12}[g.tier]
     projection = g.input_chunks * (FRAGMENT * g.input_tiles + 8) + 4 * g.input_tiles
