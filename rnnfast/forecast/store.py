@@ -7,7 +7,7 @@ network or to how windows are scaled needs a new VERSION and a way to read the o
 import hashlib
 import json
 from collections.abc import Hashable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -128,8 +128,15 @@ def _read(description: dict[str, Any], arrays: dict[str, np.ndarray], device: st
     weights = {name.removeprefix("network/"): array for name, array in arrays.items() if name.startswith("network/")}
     network.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
     checks = [Check(int(step), score, loss if step else None) for step, score, loss in arrays["checks"].tolist()]
-    panel = Panel(tracks, Spacing(**description["spacing"]), covariates)
+    panel = Panel(tracks, _spacing(description["spacing"]), covariates)
     return Fitted(layout, network, arrays["widening"], panel, checks)
+
+
+def _spacing(saved: dict[str, Any]) -> Spacing:
+    if "weekdays" in saved:  # format 1
+        week = saved["weekdays"] if "0" in saved["weekdays"] else ""
+        return Spacing(saved["unit"], saved["size"], week, (saved["day_of_month"],), skips_holidays=bool(week))
+    return replace(Spacing(**saved), days_of_month=tuple(saved["days_of_month"]))
 
 
 def _digest(text: str, arrays: Mapping[str, np.ndarray]) -> str:

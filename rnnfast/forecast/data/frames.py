@@ -21,6 +21,8 @@ TOO_MANY = "forecast some of them at a time"
 class Observed(NamedTuple):
     values: pd.Series  # finite float64, over sorted, distinct times
     covariates: pd.DataFrame | None  # encoded, over sorted, distinct times, which may go beyond the values
+    rows: int = 0  # from the first value to the last, with those that hold a missing one
+    repeated: tuple[pd.Timestamp, ...] = ()  # the times that came twice as the clock went back
 
 
 def observations(data: Data, covariates: Covariates = NO_COVARIATES, first_row: int = 0) -> dict[Hashable, Observed]:
@@ -30,17 +32,11 @@ def observations(data: Data, covariates: Covariates = NO_COVARIATES, first_row: 
     for name, values, extra in _series(frame, covariates):
         if np.isinf(values).any():
             raise DataError(f"{listing([name])} is infinite at {show(values.index[np.isinf(values)][0])}")
-        values = values.dropna().sort_index(kind="stable")
-        if values.empty:
+        values = values.sort_index(kind="stable")
+        if not len(there := np.flatnonzero(values.notna())):
             raise DataError(f"{listing([name])} has no values")
-        if values.index.has_duplicates:
-            if (clash := values.groupby(level=0).nunique() > 1).any():
-                raise DataError(
-                    f"{listing([name])} has different values at the same time, {show(clash.idxmax())}; keep one row "
-                    "per time, or name the columns that tell rows apart (--time, --id; or ds, unique_id)"
-                )
-            values = values[~values.index.duplicated()]
-        series[name] = Observed(values, extra)
+        values, repeated = _distinct(name, values.iloc[there])
+        series[name] = Observed(values, extra, int(there[-1] - there[0]) + 1 - len(there) + len(values), repeated)
     if not series:
         raise DataError("the data has no series")
     return series
@@ -67,6 +63,31 @@ def kind(times: pd.Index) -> str:
     if not isinstance(times, pd.DatetimeIndex):
         return "numbers for times"
     return f"dates in {times.tz}" if times.tz else "dates"
+
+
+def _distinct(name: Hashable, values: pd.Series) -> tuple[pd.Series, tuple[pd.Timestamp, ...]]:
+    """A value per time, and the times whose two values were merged because the clock went back."""
+    if not values.index.has_duplicates:
+        return values, ()
+    groups = values.groupby(level=0)
+    counts, single = groups.nunique(), groups.first()
+    clashes = counts.index[counts > 1]
+    if len(clashes) and (counts.max() > 2 or not _clock_went_back(clashes, counts.index)):
+        raise DataError(
+            f"{listing([name])} has different values at the same time, {show(clashes[0])}; combine them, as with "
+            f"--resample {'1d' if isinstance(clashes, pd.DatetimeIndex) else 1} and --how sum, mean or last, or name "
+            "the columns that tell rows apart (--time, --id; or ds, unique_id)"
+        )
+    return single.where(counts == 1, groups.mean()), tuple(clashes)
+
+
+def _clock_went_back(repeated: pd.Index, times: pd.Index) -> bool:
+    """Whether these are what the end of daylight saving repeats: an hour a year, on a night in autumn."""
+    if not isinstance(repeated, pd.DatetimeIndex) or repeated.tz or pd.DatetimeIndex(times).hour.nunique() < 5:
+        return False
+    spans = repeated.to_series().groupby(repeated.year).agg(np.ptp)
+    night = repeated.hour.isin([23, 0, 1, 2, 3]) & (repeated.day_of_week >= 3)
+    return bool((spans <= pd.Timedelta(hours=1)).all() and (night & repeated.month.isin([2, 3, 4, 9, 10, 11])).all())
 
 
 def _series(frame: pd.DataFrame, covariates: Covariates) -> Iterator[tuple[Hashable, pd.Series, pd.DataFrame | None]]:

@@ -10,11 +10,11 @@ import pandas as pd
 from rnnfast.forecast.data.covariates import Covariates
 from rnnfast.forecast.data.frames import NO_COVARIATES, Data, Observed, by_time, kind, known_ahead, observations
 from rnnfast.forecast.data.spacing import Spacing
+from rnnfast.forecast.data.steps import Placed, holidays, place, remarks
 from rnnfast.forecast.errors import DataError, listing, show
 from rnnfast.forecast.limits import check_size
 
 HELD_OUT_SHARE = 0.2
-LONGEST_HOLIDAY = 6  # open weekdays; a longer stretch that no series has counts as missing values
 
 
 @dataclass(frozen=True)
@@ -79,38 +79,23 @@ class Panel:
     tracks: dict[Hashable, Track]
     spacing: Spacing
     covariates: Covariates = NO_COVARIATES
+    remarks: tuple[str, ...] = ()  # on values that were merged or left out, and on series with few
 
     @classmethod
     def of(
         cls, series: dict[Hashable, Observed], spacing: Spacing | None = None, covariates: Covariates = NO_COVARIATES
     ) -> Self:
         """Lays out observations, on the given spacing or their own."""
-        times = {name: observed.values.index for name, observed in series.items()}
-        if all(len(own) < 2 for own in times.values()):
+        times = [observed.values.index for observed in series.values()]
+        if spacing is None and all(len(own) < 2 for own in times):
             raise DataError("too little data: no series has more than one value")
-        found = Spacing.infer(list(times.values()))
-        # Months are equally far apart whether they are dated by their first day or their last.
-        if spacing is None or (found.unit == spacing.unit == "month" and found.size == spacing.size):
-            spacing = found
-        steps = {name: _steps(name, own, spacing) for name, own in times.items()}
-        if spacing.has_closed_days:  # a holiday is no more a step than a weekend is
-            days = np.unique(np.concatenate(list(steps.values())))
-            gaps = np.diff(days, prepend=days[0])
-            axis = np.where(gaps <= LONGEST_HOLIDAY + 1, 1, gaps).cumsum()
-            steps = {name: axis[days.searchsorted(own)] for name, own in steps.items()}
-        count = sum(int(own[-1] - own[0]) + 1 for own in steps.values()) * (1 + covariates.width(covariates.names))
+        spacing = Spacing.infer(times) if spacing is None else spacing.for_data(times)
+        placed = place(series, spacing)
+        count = sum(own.span for own in placed.values()) * (1 + covariates.width(covariates.names))
         check_size("values in the data", count, "resample it, or keep its latest part")
-
-        tracks = {}
-        for name, own in steps.items():
-            values, every = np.full(own[-1] - own[0] + 1, np.nan), times[name]
-            values[own - own[0]] = series[name].values.to_numpy()
-            if len(absent := own[0] + np.flatnonzero(np.isnan(values))):
-                ticks = np.r_[own[0], absent]
-                ticks = np.interp(ticks, axis, days).round().astype(int) if spacing.has_closed_days else ticks
-                every = every.append(spacing.after(every[0], ticks[1:] - ticks[0]))[np.r_[own, absent].argsort()]
-            tracks[name] = Track(int(own[0]), values, every, _pace(values), series[name].covariates)
-        return cls(tracks, spacing, covariates)
+        skipped = holidays(placed) if spacing.skips_holidays and spacing.has_closed_slots else np.empty(0, int)
+        tracks = {name: _track(own, spacing, skipped) for name, own in placed.items()}
+        return cls(tracks, spacing, covariates, remarks(placed))
 
     @property
     def lengths(self) -> list[int]:
@@ -144,6 +129,11 @@ class Panel:
         """For each series, its first step at or after a time."""
         return {name: track.start + track.position(time) for name, track in self.tracks.items()}
 
+    def step_after(self, name: Hashable, time: Any) -> int:
+        """A series' first step that is later than the one of a time."""
+        track = self.tracks[name]
+        return track.start + int((track.times <= self.spacing.snap(pd.Index([time]), track.times)[0]).sum())
+
     def knowing(self, future: Data | None) -> Self:
         """With later values of the covariates that are known in advance."""
         if future is None:
@@ -153,6 +143,7 @@ class Panel:
             if track := tracks.get(name):
                 if kind(later.index) != kind(track.times):
                     raise DataError(f"the future values have {kind(later.index)}, and the data {kind(track.times)}")
+                later = later.set_axis(self.spacing.snap(later.index, track.times))
                 tracks[name] = replace(track, covariates=by_time(track.covariates, later))
         return replace(self, tracks=tracks)
 
@@ -166,7 +157,7 @@ class Panel:
         )
         kinds = {"past covariates": self.covariates.past, "future covariates": self.covariates.future}
         notes = [f"{label} {listing(names)}" for label, names in kinds.items() if names]
-        return "; ".join([text, *[f"{missing:,} missing values"] * bool(missing), *notes])
+        return "; ".join([text, *[f"{missing:,} missing values"] * bool(missing), *notes, *self.remarks])
 
 
 def split(
@@ -179,19 +170,32 @@ def split(
         return whole.before(whole.cuts(least)), whole
 
     joined = dict(series)
-    for name, (later, extra) in observations(validation, covariates, first_row=np.shape(data)[0]).items():
+    for name, following in observations(validation, covariates, first_row=np.shape(data)[0]).items():
         if name not in series:
             raise DataError(f"validation has the series {listing([name])}, which data lacks")
-        values, earlier = series[name]
+        values, later, extra = series[name].values, following.values, following.covariates
         if kind(later.index) != kind(values.index) or later.index[0] <= values.index[-1]:
             raise DataError(
                 f"validation must follow data: {listing([name])} ends at {show(values.index[-1])} in data "
                 f"and starts at {show(later.index[0])} in validation"
             )
-        joined[name] = Observed(pd.concat([values, later]), None if extra is None else by_time(earlier, extra))
+        extra = None if extra is None else by_time(series[name].covariates, extra)
+        rows, repeated = series[name].rows + following.rows, series[name].repeated + following.repeated
+        joined[name] = Observed(pd.concat([values, later]), extra, rows, repeated)
     whole = Panel.of(joined, None, covariates)
-    ends = {name: track.position(series[name].values.index[-1]) + 1 for name, track in whole.tracks.items()}
-    return whole.before({name: whole.tracks[name].start + end for name, end in ends.items()}), whole
+    return whole.before({name: whole.step_after(name, own.values.index[-1]) for name, own in series.items()}), whole
+
+
+def _track(placed: Placed, spacing: Spacing, skipped: np.ndarray) -> Track:
+    """With a missing value at each step that has none, other than the `skipped` ones."""
+    given, first = placed.observed.values, int(placed.steps[0])
+    values, times = given.to_numpy(), given.index
+    if placed.span > len(values):
+        absent = np.setdiff1d(first + np.arange(placed.span), np.r_[placed.steps, skipped], assume_unique=True)
+        order = np.r_[placed.steps, absent].argsort()
+        values = np.r_[values, np.full(len(absent), np.nan)][order]
+        times = times.append(spacing.after(times[0], absent - first))[order]
+    return Track(first - int(skipped.searchsorted(first)), values, times, _pace(values), placed.observed.covariates)
 
 
 def _filled(values: np.ndarray) -> np.ndarray:
@@ -204,24 +208,3 @@ def _pace(values: np.ndarray) -> np.ndarray:
     sizes = np.abs(np.diff(_filled(values), prepend=values[0]))
     moves, logs = (sizes > 0).cumsum(), np.log(np.where(sizes > 0, sizes, 1)).cumsum()
     return moves / np.arange(len(values)).clip(1) * np.exp(logs / moves.clip(1))
-
-
-def _steps(name: Hashable, times: pd.Index, spacing: Spacing) -> np.ndarray:
-    """Each time's step, checked to be on the spacing before anything as long as their range is allocated."""
-    if isinstance(times, pd.DatetimeIndex) == (spacing.unit == "number"):
-        raise DataError(f"{listing([name])} has {kind(times)}, unlike the data that the model was fitted on")
-    ticks = spacing.ticks(times)
-    gaps = np.diff(ticks)
-    if (uneven := (gaps == 0) | (gaps % spacing.size != 0)).any():
-        at = int(uneven.argmax())
-        raise DataError(
-            f"{listing([name])} goes from {show(times[at])} to {show(times[at + 1])}, but the step is {spacing}; "
-            "resample it to evenly spaced times"
-        )
-    steps = ticks // spacing.size
-    if (span := int(steps[-1] - steps[0]) + 1) > 2 * len(steps):
-        raise DataError(
-            f"{listing([name])} has values at only {len(steps):,} of its {span:,} steps of {spacing}; "
-            "fill the gaps, or resample it to a longer step"
-        )
-    return steps

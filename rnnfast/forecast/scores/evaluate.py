@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from rnnfast.forecast.data.panel import Panel
-from rnnfast.forecast.data.spacing import YEAR
 from rnnfast.forecast.errors import DataError
 from rnnfast.forecast.model.predict import Forecast, half_width
 from rnnfast.forecast.settings import find_season
@@ -83,5 +82,4 @@ def _typical_change(values: np.ndarray, lag: int, power: int) -> float:
 
 def _usual_season(panel: Panel) -> int:
     """The shortest of a day, a week and a year that spans several steps, for data that shows no season itself."""
-    step = panel.spacing.days
-    return next((round(days / step) for days in (1, 7, YEAR) if 0 < 2 * step <= days), 1)
+    return next(iter(panel.spacing.seasons), 1)

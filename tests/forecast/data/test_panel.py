@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -48,10 +50,13 @@ def test_an_absent_row_is_a_missing_value():
     assert (len(values), list(np.flatnonzero(np.isnan(values)))) == (40, [5])
 
 
-def test_a_holiday_is_no_step_but_a_long_closure_is_missing():
-    days = pd.bdate_range("2021-01-04", periods=60).delete([7, *range(30, 40)])
-    values = panel(pd.Series(1.0, days)).tracks["y"].values
-    assert (len(values), np.isnan(values).sum()) == (59, 10)
+def test_a_holiday_is_a_missing_step_except_for_a_model_of_format_1():
+    data = pd.Series(1.0, pd.bdate_range("2021-01-04", periods=60).delete([7, *range(30, 40)]))
+    now = panel(data)
+    then = Panel.of(observations(data), replace(now.spacing, skips_holidays=True))
+    tracks = now.tracks["y"], then.tracks["y"]
+    assert [(len(track.values), np.isnan(track.values).sum()) for track in tracks] == [(60, 11), (59, 10)]
+    assert list(tracks[1].times) == list(tracks[0].times.delete(7))
 
 
 def test_other_data_keeps_its_own_day_of_the_month():
