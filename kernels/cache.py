@@ -9,9 +9,10 @@ import contextlib
 import functools
 import hashlib
 import os
-import uuid
 from collections.abc import Callable
 from pathlib import Path
+
+from rnnfast_kernels.atomic import replacing
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
@@ -36,9 +37,8 @@ def fetch(backend: str, key: object, build: Callable[[], bytes]) -> bytes:
     data = build()
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_bytes(hashlib.sha256(data).digest() + data)
-        draft.replace(path)
+        with replacing(path) as file:
+            file.write(hashlib.sha256(data).digest() + data)
     return data
 
 

@@ -8,6 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from rnnfast.cli import process
+
 CHART_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 INPUTS = {"file": "the input file", "future": "the --future file", "model": "the --model file"}
 OUTPUTS = ("out", "plot", "loss_plot", "save")
@@ -23,18 +25,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, args = _parse(argv)
     if args.command in ("forecast", "backtest") and args.horizon is None and args.model is None:
         parser.error("--horizon is required, unless --model is given")
-    try:
-        return _run(args)
-    except BrokenPipeError:  # the reader, such as `head`, has all it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except (ValueError, OSError, ModuleNotFoundError, MemoryError) as error:
-        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
-        print("rnnfast: error:", *cause.splitlines() or ["out of memory"], file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("rnnfast: interrupted", file=sys.stderr)
-        return 130
+    status = 0
+    with process.guarded():
+        try:
+            status = _run(args)
+            print(end="", flush=True)
+        except* BrokenPipeError:  # the reader, such as `head`, has all it wants
+            process.discard(sys.stdout)
+        except* KeyboardInterrupt:
+            print("rnnfast: interrupted", file=sys.stderr)
+            status = 143 if process.terminating.is_set() else 130
+        except* Exception as failures:
+            for error in failures.exceptions:
+                print("rnnfast: error:", *_cause(error).splitlines(), file=sys.stderr)
+            status = 1
+    return status
+
+
+def _cause(error: Exception) -> str:
+    """Of a failure that the user can mend. Any other is a fault of ours, and keeps its traceback."""
+    if process.out_of_memory(error):
+        return "out of memory; lower --batch-size, --history, --hidden-size or --samples, or use less data"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, ValueError | OSError | ModuleNotFoundError):
+        return str(error)
+    raise error
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -142,7 +158,7 @@ def _check_outputs(paths: dict[str, Path]) -> None:
             raise ValueError(f"{label} {path} is a folder")
         # A file is written beside its place and then moved there. A pipe or a device is written directly.
         needed = [path] if path.exists() else []
-        if path.is_file() or not path.exists():
+        if (path.is_file() and not path.is_relative_to("/dev")) or not path.exists():
             if not (folder := path.resolve().parent).is_dir():
                 raise ValueError(f"{label} {path}: there is no folder {folder}")
             needed.append(folder)

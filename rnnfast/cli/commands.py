@@ -3,15 +3,19 @@
 import io
 import sys
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+import numpy as np
 import pandas as pd
 
+from rnnfast.cli import process
 from rnnfast.forecast import processes
+from rnnfast.forecast.charts.explore import Explorer
 from rnnfast.forecast.data.covariates import Covariates
 from rnnfast.forecast.data.frames import observations
 from rnnfast.forecast.data.panel import Panel
@@ -42,17 +46,15 @@ def forecast(args: Namespace) -> None:
         model.fit(data, max_steps=args.max_steps, time_limit=args.time_limit)
     if processes.rank():
         return
-    _keep(args, model)
     request = {"future": future, "horizon": args.horizon, "level": args.level, "samples": args.samples}
-    table = model.predict(data, **request)
-    try:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")
-        write_table(table, args.out or sys.stdout)
-    finally:  # a closed pipe must not cost the chart
-        if args.plot:
-            model.plot(data, path=args.plot, **request)
-    _wrote(args, args.out, args.plot)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    with _outputs(args, model) as output:
+        if args.model:
+            _note(args, f"Data: {model.fitted.lay_out(data)}")
+        table = model.predict(data, **request)
+        output(args.out or sys.stdout, lambda out: write_table(table, out))
+        output(args.plot, lambda path: model.plot(data, path=path, **request))
     if not args.model and not args.quiet:
         with suppress(DataError):  # the held-out part may have no full window
             _note(args, _verdict(model, data))
@@ -64,17 +66,17 @@ def backtest(args: Namespace) -> None:
     model, data = _fit_earlier(args)
     if processes.rank():
         return
-    panel, levels = model.fitted.lay_out(data), predict.check_levels(args.level)
-    forecasts = model.fitted.rolling(panel, args.start, args.step, args.horizon, args.samples)
-    if args.out:
-        write_table(predict.table(forecasts, levels, panel), args.out)
-    scores = evaluate.scores(forecasts, panel, levels)
-    first = min(one.times[one.targets[0, 0]] for one in forecasts)
-    count, steps = sum(len(one.mean) for one in forecasts), forecasts[0].mean.shape[1]
-    _note(args, f"Scored {count:,} windows of {steps} steps from {show(first)}; the season is {scores.attrs['season']}")
-    formats: Any = {name: "{:.1%}".format if "coverage" in str(name) else "{:.4g}".format for name in scores}
-    print(scores.to_string(formatters=formats, col_space=10))
-    _wrote(args, args.out)
+    with _outputs(args, model) as output:
+        panel, levels = model.fitted.lay_out(data), predict.check_levels(args.level)
+        _check_unseen(args, model, panel)
+        forecasts = model.fitted.rolling(panel, args.start, args.step, args.horizon, args.samples)
+        output(args.out, lambda path: write_table(predict.table(forecasts, levels, panel), path))
+        scores = evaluate.scores(forecasts, panel, levels)
+        first = min(one.times[one.targets[0, 0]] for one in forecasts)
+        windows = f"{sum(len(one.targets) for one in forecasts):,} windows of {forecasts[0].targets.shape[1]} steps"
+        _note(args, f"Scored {windows} from {show(first)}; the season is {scores.attrs['season']}")
+        formats: Any = {name: "{:.1%}".format if "coverage" in str(name) else "{:.4g}".format for name in scores}
+        output(sys.stdout, lambda out: print(scores.to_string(formatters=formats, col_space=10), file=out))
 
 
 def explore(args: Namespace) -> None:
@@ -85,8 +87,12 @@ def explore(args: Namespace) -> None:
     check_count("port", args.port, 0, 65535)
     with page.listen(args.port) as listener:  # a port that is taken is refused before training
         model, data = _fit_earlier(args)
-        if not processes.rank():
-            page.serve(model.fitted, model.fitted.lay_out(data), args.start, listener, browse=not args.no_browser)
+        if processes.rank():
+            return
+        with _outputs(args, model):
+            explorer = Explorer(model.fitted, model.fitted.lay_out(data), args.start, args.horizon)
+        if not process.terminating.is_set():
+            page.serve(explorer, listener, browse=not args.no_browser)
 
 
 def _check(args: Namespace) -> None:
@@ -143,12 +149,12 @@ def _fit_earlier(args: Namespace) -> tuple[Forecaster, pd.DataFrame]:
         if args.command == "backtest":
             check_rows(sum(len(range(0, n - model.horizon + 1, args.step)) for n in later) * model.horizon)
         earlier = panel.before(cuts).tracks
-        ends = {name: track.times[-1] for name, track in earlier.items() if len(track.values) >= FEWEST_STEPS}
+        lasts = {name: track.times[-1] for name, track in earlier.items() if len(track.values) >= FEWEST_STEPS}
+        # Half a step on, since the file's own times may jitter.
+        ends = {name: last + (panel.spacing.after(last, np.ones(1, int))[0] - last) / 2 for name, last in lasts.items()}
         if not ends:
             raise DataError(f"too little data: no series has {FEWEST_STEPS} steps before the part to test on")
         model.fit(_until(data, ends, model.covariates), max_steps=args.max_steps, time_limit=args.time_limit)
-    if not processes.rank():
-        _keep(args, model)
     return model, data
 
 
@@ -161,12 +167,45 @@ def _until(data: pd.DataFrame, ends: dict[Any, Any], covariates: Covariates) -> 
     return pd.DataFrame(columns | {name: data[name] for name in covariates.names}).loc[: max(ends.values())]
 
 
-def _keep(args: Namespace, model: Forecaster) -> None:
-    if args.save:
-        model.save(args.save)
-    if args.loss_plot:
-        model.plot_loss(path=args.loss_plot)
-    _wrote(args, args.save, args.loss_plot)
+def _check_unseen(args: Namespace, model: Forecaster, panel: Panel) -> None:
+    """Scores on rows that the model learnt from flatter it, so they take --start, and come with a warning."""
+    horizon, unseen = args.horizon or model.horizon, model.fitted.unseen(panel)
+    if not unseen:
+        return
+    end = show(max(model.fitted.panel.tracks[name].times[-1] for name in unseen))
+    if args.start is None:
+        most = max(track.stop - unseen.get(name, track.start) for name, track in panel.tracks.items())
+        if most < horizon:
+            raise DataError(
+                f"the model has seen the data up to {end}, which leaves {most} unseen steps, and a window needs "
+                f"{horizon}; give later data, train without --model, or score rows that it has seen with --start"
+            )
+    elif any(step < unseen.get(name, step) for name, step in panel.steps_at(args.start).items()):
+        print(f"Warning: the model has seen the data up to {end}, so these scores flatter it", file=sys.stderr)
+
+
+@contextmanager
+def _outputs(args: Namespace, model: Forecaster) -> Iterator[Callable[[Any, Callable[[Any], object]], None]]:
+    """Keeps the model, and gives `output(place, write)` for the rest. One that fails does not cost the others."""
+    failures: list[Exception] = []
+
+    def output(place: Path | TextIO | None, write: Callable[[Any], object]) -> None:
+        try:
+            if place is not None:
+                write(place)
+            if isinstance(place, Path):
+                _note(args, f"Wrote {place}")
+        except (OSError, ValueError) as error:
+            failures.append(error)
+
+    output(args.save, model.save)
+    output(args.loss_plot, lambda path: model.plot_loss(path=path))
+    try:
+        yield output
+    except Exception as error:
+        failures.append(error)
+    if failures:
+        raise ExceptionGroup("the command failed", failures)
 
 
 def _verdict(model: Forecaster, data: pd.DataFrame) -> str:
@@ -177,11 +216,6 @@ def _verdict(model: Forecaster, data: pd.DataFrame) -> str:
         f"Held-out error (MASE): {ours:.3g}, against {last:.3g} for the last value and {seasonal:.3g} for the seasonal "
         f"naive forecast. That part also chose the weights; `rnnfast backtest` scores on unseen data"
     )
-
-
-def _wrote(args: Namespace, *paths: Path | None) -> None:
-    for path in filter(None, paths):
-        _note(args, f"Wrote {path}")
 
 
 def _note(args: Namespace, text: str) -> None:

@@ -21,7 +21,7 @@ import torch
 from rnnfast.forecast.data.covariates import Covariates
 from rnnfast.forecast.data.panel import Panel, Track
 from rnnfast.forecast.data.spacing import Spacing
-from rnnfast.forecast.files.output import replacing
+from rnnfast.forecast.files.output import writing
 from rnnfast.forecast.model.fitted import Fitted
 from rnnfast.forecast.model.layout import Layout
 from rnnfast.forecast.model.train import Check
@@ -69,7 +69,7 @@ def save(fitted: Fitted, path: str | PathLike[str]) -> None:
     text = json.dumps(description, default=lambda name: name.item() if isinstance(name, np.generic) else str(name))
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     metadata = {"format": FORMAT, "version": str(VERSION), "writer": f"rnnfast {version('rnnfast')}", "model": text}
-    with replacing(path) as file:
+    with writing(path) as file:
         file.write(safetensors.numpy.save(arrays, metadata | {"sha256": _digest(text, arrays)}))
 
 

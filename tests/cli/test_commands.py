@@ -120,6 +120,24 @@ def test_backtest_trains_on_the_earlier_part_only(capsys, long, flags, first):
     assert Forecaster.load("m").predict(samples=1)["ds"].min() == pd.Timestamp(first)
 
 
+def test_a_saved_model_is_scored_only_on_rows_that_it_has_not_seen(capsys):
+    assert main([*FORECAST, "--save", "m", "--quiet"]) == 0
+    backtest = ["backtest", "in.csv", "--model", "m", "--samples", "1", "--out", "out.csv", "--quiet"]
+    for rows, unseen in (50, 0), (60, 0), (62, 2):
+        waves(rows, ("a", "=b")).to_csv("in.csv")
+        assert main(backtest) == 1
+        assert f"seen the data up to 2021-04-29, which leaves {unseen} unseen steps" in capsys.readouterr().err
+    assert main([*backtest, "--start", "2021-04-20"]) == 0
+    assert "these scores flatter it" in capsys.readouterr().err
+
+    waves(70, ("a", "=b")).to_csv("in.csv")
+    assert main(backtest) == 0
+    assert (pd.read_csv("out.csv")["ds"].min(), capsys.readouterr().err) == ("2021-04-30", "")
+    waves(60, ("a", "new")).to_csv("in.csv")
+    assert main(backtest) == 0
+    assert set(pd.read_csv("out.csv")["unique_id"]) == {"new"}
+
+
 def test_doctor_checks_each_cell(capsys):
     assert main(["doctor"]) == 0
     out = capsys.readouterr().out

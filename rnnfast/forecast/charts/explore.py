@@ -23,9 +23,10 @@ class View(NamedTuple):
 class Explorer:
     """A position is the place in a series' track of the last step that the network reads."""
 
-    def __init__(self, fitted: Fitted, panel: Panel, start: Any) -> None:
+    def __init__(self, fitted: Fitted, panel: Panel, start: Any, horizon: int | None = None) -> None:
         self.fitted, self.panel = fitted, panel
-        self.firsts = fitted.firsts(panel, start, fitted.layout.settings.horizon)
+        self.horizon = horizon or fitted.layout.settings.horizon
+        self.firsts = fitted.firsts(panel, start, self.horizon)
         self.groups = {name: group for group in fitted.layout.groups(panel) for name in group}
 
     def positions(self, name: Hashable, test: bool) -> range:

@@ -21,10 +21,8 @@ from tornado.ioloop import IOLoop
 
 from rnnfast.forecast.charts.explore import SHORTEST_HISTORY, Explorer, View
 from rnnfast.forecast.charts.plot import FORECAST_COLOUR, HISTORY_COLOUR, TRUTH_COLOUR, local
-from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.errors import DataError, show
 from rnnfast.forecast.limits import MOST
-from rnnfast.forecast.model.fitted import Fitted
 
 LOOPBACK = "127.0.0.1"
 REDRAW_DELAY = 30  # milliseconds. The changes of a dragged slider share one redraw, so they cannot queue up
@@ -36,9 +34,9 @@ def listen(port: int) -> socket.socket:
     return listener
 
 
-def serve(fitted: Fitted, panel: Panel, start: Any, listener: socket.socket, *, browse: bool) -> None:
+def serve(explorer: Explorer, listener: socket.socket, *, browse: bool) -> None:
     """Until Ctrl-C."""
-    explorer, port = Explorer(fitted, panel, start), listener.getsockname()[1]
+    port = listener.getsockname()[1]
 
     async def run() -> None:
         bokeh_settings.resources.set_value("server")  # whatever BOKEH_RESOURCES says
@@ -68,7 +66,7 @@ class Page:
         self.part = RadioButtonGroup(labels=["Training data", "Test data"], active=1, name="part")
         self.position = _slider("Position", 0, 1, 0)
         self.history = _slider("History length", SHORTEST_HISTORY, 2 * settings.history, settings.history)
-        self.horizon = _slider("Horizon", 1, min(4 * settings.horizon, MOST["horizon"]), settings.horizon)
+        self.horizon = _slider("Horizon", 1, min(4 * explorer.horizon, MOST["horizon"]), explorer.horizon)
         self.samples = _slider("Samples", 1, 200, 20)
         self.width = _slider("Band width (standard deviations)", 0, 4, 2, step=0.1)
         self.caption = Paragraph(name="caption", disable_math=True, sizing_mode="stretch_width")

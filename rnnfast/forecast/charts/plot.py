@@ -14,7 +14,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from rnnfast.forecast.data.panel import Panel, Track
-from rnnfast.forecast.files.output import replacing
+from rnnfast.forecast.files.output import writing
 from rnnfast.forecast.model.train import Check
 
 MOST_PANELS = 12
@@ -27,7 +27,7 @@ def canvas(path: str | PathLike[str] | None) -> Iterator[Figure]:
     figure = pyplot.figure(layout="constrained") if path is None else Figure(layout="constrained")
     yield figure
     if path is not None:
-        with replacing(path) as file:
+        with writing(path) as file:
             figure.savefig(file, format=Path(path).suffix[1:].lower() or "png", dpi=130)
 
 

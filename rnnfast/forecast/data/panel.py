@@ -131,8 +131,11 @@ class Panel:
 
     def step_after(self, name: Hashable, time: Any) -> int:
         """A series' first step that is later than the one of a time."""
-        track = self.tracks[name]
-        return track.start + int((track.times <= self.spacing.snap(pd.Index([time]), track.times)[0]).sum())
+        track, times = self.tracks[name], pd.Index([time])
+        if isinstance(times, pd.DatetimeIndex) and isinstance(track.times, pd.DatetimeIndex):
+            both = times.tz and track.times.tz
+            times = times.tz_convert(track.times.tz) if both else times.tz_localize(None).tz_localize(track.times.tz)
+        return track.start + int((track.times <= self.spacing.snap(times, track.times)[0]).sum())
 
     def knowing(self, future: Data | None) -> Self:
         """With later values of the covariates that are known in advance."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnfast.forecast.data.frames import Data, kind, observations
+from rnnfast.forecast.data.frames import Data, observations
 from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.errors import check_count
 from rnnfast.forecast.limits import MOST
@@ -47,12 +47,14 @@ class Fitted:
         """For each series, the first step that a backtest forecasts."""
         if start is not None:
             return panel.steps_at(start)
-        later = {}
-        for name, track in panel.tracks.items():
-            if (seen := self.panel.tracks.get(name)) and kind(seen.times) == kind(track.times):
-                later[name] = track.start + int((track.times <= seen.times[-1]).sum())
         fifths = panel.cuts(horizon)
-        return fifths | later if any(step < panel.tracks[name].stop for name, step in later.items()) else fifths
+        later = fifths | self.unseen(panel)
+        return later if any(step < panel.tracks[name].stop for name, step in later.items()) else fifths
+
+    def unseen(self, panel: Panel) -> dict[Hashable, int]:
+        """For each series that `fit` saw, the first step after those that it saw."""
+        ends = {name: track.times[-1] for name, track in self.panel.tracks.items() if name in panel.tracks}
+        return {name: panel.step_after(name, end) for name, end in ends.items()}
 
     def windows(self, panel: Panel, horizon: int | None) -> Windows:
         if horizon is not None:
