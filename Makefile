@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+TORCH_TOOLKIT := cuda-toolkit[cudart,nvjitlink,nvrtc]==13.0.3
 
-.PHONY: demo test stress lint bench bench-avx2 clean
+.PHONY: demo test test-cuda-13.0 stress lint bench bench-avx2 bench-kept clean
 
 demo: .venv/demo-ready
 	$(BIN)/rnnfast demo
 
 test: .venv/test-ready
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+# The CUDA tests on the compiler that a CUDA build of torch brings. `make test` has the newest.
+test-cuda-13.0: build/cuda-13.0/ready
+	build/cuda-13.0/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal tests/cuda $(ARGS)
 
 stress: .venv/test-ready
 	RNNFAST_TEST_CASES=10000 $(BIN)/python -m pytest --numprocesses auto tests/cpu/test_differential.py
@@ -26,6 +31,10 @@ bench-avx2: .venv/test-ready
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 \
 	MKL_ENABLE_INSTRUCTIONS=AVX2 OPENBLAS_CORETYPE=Haswell $(BIN)/python -m benchmarks.run layers $(ARGS)
 
+bench-kept: .venv/test-ready
+	MALLOC_MMAP_THRESHOLD_=2000000000 MALLOC_TRIM_THRESHOLD_=2000000000 \
+	$(BIN)/python -m benchmarks.run layers forecaster $(ARGS)
+
 clean:
 	rm -rf .venv build dist *.egg-info
 
@@ -39,4 +48,11 @@ $(BIN)/python:
 # The CUDA compiler runs without a GPU: the tests execute its PTX in an emulator.
 .venv/test-ready: pyproject.toml setup.py constraints.txt | $(BIN)/python
 	$(INSTALL) ".[demo,cu13,keras,test,lint]"
+	touch $@
+
+# In two steps, as for someone who already has torch: pip keeps an installed package unless an extra rules it out.
+build/cuda-13.0/ready: pyproject.toml setup.py constraints.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet "$(TORCH_TOOLKIT)" cuda-bindings==13.0.3
+	$(@D)/bin/python -m pip install --quiet "$(TORCH_TOOLKIT)" --constraint constraints.txt --editable ".[cu13,test]"
 	touch $@

@@ -1,6 +1,6 @@
 """The one command for a machine with a GPU: its environment, the GPU tests, then the grid against cuDNN.
 
-It needs no network, ends within eight minutes, and writes check.log, tests.log and a results file as it goes.
+It needs no network, ends within ten minutes, and writes check.log, tests.log and a results file as it goes.
 With --tune it leaves out the tests, and times each row on several candidate plans.
 """
 
@@ -14,34 +14,37 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import ROOT
 from benchmarks.gpu import tune
 from benchmarks.harness import tables
-from benchmarks.harness.measure import Case, measure
-from benchmarks.harness.results import OURS, Environment, Results, Row
-from benchmarks.harness.worker import JobFailed, Worker
+from benchmarks.harness.measure import Case, measure, run_once
+from benchmarks.harness.results import Environment, Results, Row
+from benchmarks.harness.worker import JobFailed, Worker, share_out
 from benchmarks.suites import grids, layers
 from benchmarks.suites.grids import Shape
 
 
 class Budget(NamedTuple):
-    """In seconds. The first three count from the start."""
+    """In seconds. The first two count from the start."""
 
-    compile: float = 120
-    tests: float = 220
-    total: float = 450
-    case: float = 30  # enough for a new CUDA context and a kernel that still has to be compiled
-    timing: float = 0.25  # of one row
+    prepare: float = 300  # for the tests and the compiling, side by side; the rows start as soon as both are done
+    total: float = 570
+    case: float = 60  # enough for a new CUDA context and kernels that still have to be compiled
+    timing: float = 0.25  # of one row, or less when time runs short
+
+    def timing_for(self, rows: int, elapsed: float) -> float:
+        """A third of each remaining row's share of the time: building and checking it need the rest."""
+        return min(self.timing, max(0, self.total - elapsed) / rows / 3)
 
 
 BUDGET = Budget()
 TESTS = ["-m", "gpu", "tests/cuda"]
 DRY_RUN_GRID = (Shape(3, 2, 4, 8), Shape(4, 3, 4, 8, layers=2, bidirectional=True, packed=True))
 MAX_TESTERS = 4  # most of the tests' time goes to compiling
-MAX_COMPILERS = 12  # each holds a CUDA context and one case's tensors
 
 
 def main(arguments: Sequence[str] | None = None, watchdog: bool = False) -> int:
@@ -70,26 +73,29 @@ def main(arguments: Sequence[str] | None = None, watchdog: bool = False) -> int:
 def _check(options: argparse.Namespace, say: Callable[[str], None]) -> list[str]:
     """Runs every stage and returns what failed. This process never touches the GPU, so nothing there can stop it."""
     start, out, dry_run, minutes = time.monotonic(), options.out, options.dry_run, options.tune
-    budget = BUDGET._replace(compile=20 * minutes, total=60 * minutes) if minutes else BUDGET
+    budget = BUDGET._replace(prepare=20 * minutes, total=60 * minutes) if minutes else BUDGET
     device, grid = ("cpu", DRY_RUN_GRID) if dry_run else ("cuda", grids.GPU)
     rows = [row for row in layers.cases(device, grid) if f" {options.k}" in f" {row.label}"]
     cases: Sequence[Case] = rows
 
     with contextlib.closing(Worker(start + budget.total)) as worker:
         try:
-            environment = worker.call(Environment.detect, device, limit=BUDGET.compile)
+            environment = worker.call(Environment.detect, device, limit=BUDGET.prepare)
         except JobFailed as failure:
             return [f"no usable {device} device: {failure}"]
         say(f"{environment.machine}; {environment.software}")
 
-        if minutes:  # bfloat16 has float16's plans
+        if minutes:  # bfloat16 has float16's plans, and without TF32 there is no choice
             limits = worker.call(tune.device_limits, device, limit=BUDGET.case)
-            cases = [each for row in rows if row.dtype != "bfloat16" for each in tune.candidates(row, limits)]
+            rows = [row for row in rows if row.dtype in ("float32", "float16")]
+            cases = [each for row in rows for each in tune.candidates(row, limits)]
 
         # Neither the tests nor the compiler are timed, so they share the machine.
+        # A case that fails to compile fails again when it is measured, and is reported then.
+        ready = start + budget.prepare
         with ThreadPoolExecutor() as background:
-            tests = None if minutes else background.submit(_run_tests, out / "tests.log", dry_run, start + budget.tests)
-            _compile_all(cases, start + budget.compile)
+            tests = None if minutes else background.submit(_run_tests, out / "tests.log", dry_run, ready)
+            share_out(partial(tune.run, run_once), cases, ready)
         failures = tests.result() if tests else []
         if tests:
             say(f"tests {'failed' if failures else 'collected' if dry_run else 'passed'}: see tests.log")
@@ -98,8 +104,9 @@ def _check(options: argparse.Namespace, say: Callable[[str], None]) -> list[str]
             "tune" if minutes else "layers", environment, [Row(c.label, {}, "not reached") for c in cases]
         )
         for index, case in enumerate(cases):
+            seconds = budget.timing_for(len(cases) - index, time.monotonic() - start)
             try:
-                row = worker.call(tune.run, measure, case, BUDGET.timing, limit=BUDGET.case)
+                row = worker.call(tune.run, measure, case, seconds, limit=BUDGET.case)
             except JobFailed as failure:
                 row = Row(case.label, {}, str(failure))
                 failures.append(f"{case.label}: {failure}")
@@ -115,7 +122,8 @@ def _run_tests(log: Path, collect_only: bool, deadline: float) -> list[str]:
     command = [sys.executable, "-u", "-m", "pytest", *TESTS, "-v", "--tb=short", "-o", "faulthandler_timeout=60"]
     command += ["--collect-only"] if collect_only else ["--numprocesses", str(min(MAX_TESTERS, os.cpu_count() or 1))]
     with log.open("w") as stream:
-        process = subprocess.Popen(command, cwd=ROOT, stdout=stream, stderr=subprocess.STDOUT)
+        one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+        process = subprocess.Popen(command, cwd=ROOT, env=one_thread, stdout=stream, stderr=subprocess.STDOUT)
     try:
         status = process.wait(deadline - time.monotonic())
     except subprocess.TimeoutExpired:
@@ -125,26 +133,6 @@ def _run_tests(log: Path, collect_only: bool, deadline: float) -> list[str]:
         process.kill()
         return ["tests: out of time"]
     return [f"tests: pytest's exit status is {status}"] if status else []
-
-
-def _compile_all(cases: Sequence[Case], deadline: float) -> None:
-    """Fills the disk cache on all cores. A case that fails here fails again when measured, and is reported then."""
-    queue = iter(cases)
-
-    def drain() -> None:
-        with contextlib.closing(Worker(deadline)) as worker:
-            for case in queue:
-                with contextlib.suppress(JobFailed):
-                    worker.call(tune.run, _compile, case, limit=BUDGET.compile / 2)
-
-    count = min(MAX_COMPILERS, os.cpu_count() or 1)
-    with ThreadPoolExecutor(count) as pool:
-        for future in [pool.submit(drain) for _ in range(count)]:
-            future.result()
-
-
-def _compile(case: Case) -> None:
-    case.contest().contenders[OURS].run()
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import ROOT
 from benchmarks.harness import chart, results, tables
-from benchmarks.harness.results import OURS, Results
+from benchmarks.harness.results import Results
 from benchmarks.suites import SUITES
 
 DOCS = ROOT / "docs"
@@ -29,30 +29,55 @@ def write(folder: Path = results.FOLDER, docs: Path = DOCS) -> None:
 
 
 def render(runs: Sequence[Results]) -> str:
+    """Each run's means and worst rows."""
     parts = []
     for device, name in DEVICES.items():
         parts.append(f"## {name} results")
-        own = [run for suite in SUITES for run in runs if run.suite == suite and run.environment.device == device]
-        parts += [_section(run) for run in own] or [f"**{name} speed is unmeasured.** There are no results yet."]
+        own = [run for run in _in_order(runs) if run.environment.device == device]
+        sections = [f"{_heading(run)}\n\n{tables.summary(run.rows)}" for run in own]
+        parts += sections or [f"**{name} speed is unmeasured.** There are no results yet."]
     return "\n\n".join(parts)
 
 
-def _section(run: Results) -> str:
-    environment, sgemm = run.environment, run.environment.sgemm_gflops
-    yardstick = (
-        f" `sgemm` ran at {sgemm} GFLOP/s." if any(row.entries[OURS].gflops for row in run.rows if row.entries) else ""
+def every_row(runs: Sequence[Results]) -> str:
+    parts = []
+    for run in _in_order(runs):
+        parts.append(_heading(run))
+        for (dtype, mode), rows in tables.group(run.rows, lambda row: (row.label.dtype, row.label.mode)).items():
+            parts += [f"#### {dtype} {mode}", tables.details(rows, run.environment.sgemm_gflops)]
+    return "\n\n".join(parts)
+
+
+def _in_order(runs: Sequence[Results]) -> list[Results]:
+    """By suite. Runs of anything else, such as `gpu_check --tune`, come last."""
+    names = [*SUITES, *(run.suite for run in runs)]
+    return sorted(runs, key=lambda run: names.index(run.suite))
+
+
+def _heading(run: Results) -> str:
+    environment, title = run.environment, SUITES[run.suite].TITLE if run.suite in SUITES else run.suite
+    measured = f"{len(run.rows)} rows, measured on {environment.date} with {environment.software}."
+    return f"### {title} on {environment.machine}\n\n{measured}"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument(
+        "--rows", nargs="*", metavar="SUITE", help="instead, print every row of these suites, or of all"
     )
-    parts = [
-        f"### {SUITES[run.suite].TITLE} on {environment.machine}",
-        f"Measured on {environment.date} with {environment.software}.{yardstick}",
-        tables.summary(run.rows),
-    ]
-    for (dtype, mode), rows in tables.group(run.rows, lambda row: (row.label.dtype, row.label.mode)).items():
-        table = tables.details(rows, sgemm)
-        parts.append(f"<details><summary>Every row: {dtype} {mode}</summary>\n\n{table}\n\n</details>")
-    return "\n\n".join(parts)
+    parser.add_argument("--results", type=Path, default=results.FOLDER, metavar="DIR", help="read the files here")
+    options = parser.parse_args(arguments)
+    runs = results.load(options.results)
+    for suite in options.rows or ():
+        if all(run.suite != suite for run in runs):
+            parser.error(f"{options.results} has no results for a suite named {suite!r}")
+    if options.results != results.FOLDER and not options.results.is_dir():
+        parser.error(f"there is no folder {options.results}")
+    if options.rows is None:
+        write(options.results)
+    else:
+        print(every_row([run for run in runs if run.suite in options.rows or not options.rows]))
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__).parse_args()
-    write()
+    main()

@@ -7,23 +7,13 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from rnnfast import backends
-
-# The largest error allowed in a tensor, as a share of that tensor's largest value.
-TOLERANCES = {
-    torch.float64: 1e-12,
-    torch.float32: 1e-5,
-    "tf32": 4e-3,  # operands keep 10 bits, as in float16
-    torch.float16: 4e-3,
-    torch.bfloat16: 3e-2,
-}
+from rnnfast.compare import TOLERANCES, difference
 
 
 def assert_close(name, actual, expected, tolerance):
     assert actual.shape == expected.shape, f"{name}: shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    if expected.numel():
-        error, scale = (actual - expected).abs().max(), expected.abs().max()
-        assert error <= tolerance * scale, f"{name}: error {error:.3g} against a scale of {scale:.3g}"
+    error = difference({name: actual}, {name: expected}).error
+    assert error <= tolerance, f"{name} is off by {error:.3g} of its scale"
 
 
 def results(layer, x, hx=None, *, seed=0, **options):

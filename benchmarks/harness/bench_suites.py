@@ -6,5 +6,5 @@ from benchmarks.harness.measure import Case
 from benchmarks.run import Session
 
 
-def test_speed(runner: Session, suite: str, case: Case, benchmark: Any) -> None:
-    runner.measure(suite, case, benchmark)
+def test_speed(runner: Session, case: Case, benchmark: Any) -> None:
+    runner.measure(case, benchmark)

@@ -22,7 +22,7 @@ WIDTH, PANEL, HEAD, FOOT = 9.0, 3.55, 0.6, 0.45  # inches
 def draw(runs: Sequence[Results], path: Path) -> None:
     """One panel for each run and dtype, on one logarithmic scale."""
     panels = [(run, rows) for run in runs for rows in tables.group(run.rows, lambda row: row.label.dtype).values()]
-    speedups = [row.speedup("torch") for run in runs for row in run.rows if row.entries]
+    speedups = [row.speedup("torch") for run in runs for row in run.rows if "torch" in row.entries]
     low, high = min(0.8, min(speedups, default=1) / 1.15), max(4, max(speedups, default=1) * 1.15)
 
     height = HEAD + PANEL * len(panels) + FOOT
@@ -73,7 +73,7 @@ def _panel(axes: Axes, rows: Sequence[Row]) -> None:
             write(-0.18, y, mode, colour)
             if score is not None:
                 axes.barh(y, score.mean - 1, left=1, height=0.66, color=colour, alpha=0.25, linewidth=0)
-                for row in sorted((row for row in some if row.entries), key=lambda row: row is score.worst):
+                for row in sorted((row for row in some if "torch" in row.entries), key=lambda row: row is score.worst):
                     edge = WORST if row is score.worst else colour
                     face = "white" if row.entries[OURS].handed_over else edge
                     axes.plot(row.speedup("torch"), y, "o", markersize=5, color=edge, markerfacecolor=face)
@@ -86,11 +86,11 @@ def _panel(axes: Axes, rows: Sequence[Row]) -> None:
 
 
 def _conditions(axes: Axes, run: Results, rows: Sequence[Row]) -> None:
-    environment, failed = run.environment, sum(not row.entries for row in rows)
+    environment, failed = run.environment, sum("torch" not in row.entries for row in rows)
     shapes = len({row.label.case for row in rows})
     title = f"{environment.machine}, {rows[0].label.dtype}"
     notes = f"{shapes} shapes against {PEERS[environment.device]}; {environment.software}"
     if failed:
-        title += f" ({failed} of {len(rows)} rows failed and are not shown)"
+        title += f" ({failed} of {len(rows)} rows have no ratio and are not shown)"
     axes.text(-0.326, 1.21, title, size=10.5, color=INK, transform=axes.transAxes)
     axes.text(-0.326, 1.13, notes, size=8, color=MUTED, transform=axes.transAxes)

@@ -1,4 +1,4 @@
-"""The most memory that one call holds, in MiB, beyond its weights and input."""
+"""The most memory that one call holds, in MiB, beyond its weights and input. The call has been made before."""
 
 import itertools
 import tracemalloc
@@ -9,7 +9,6 @@ import torch
 
 
 def on_gpu(run: Callable[[], object]) -> float:
-    run()  # allocates the libraries' lasting workspaces
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()
@@ -32,6 +31,5 @@ def on_cpu(run: Callable[[], object]) -> float:
         events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
         return scratch + max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
-    run()  # may compile
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(measure).result() / 2**20

@@ -7,6 +7,7 @@ import platform
 import re
 import timeit
 import tomllib
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +17,11 @@ import torch
 from llvmlite import binding
 
 from benchmarks import ROOT
+from rnnfast.compare import OURS
 
 FOLDER = ROOT / "benchmarks" / "results"
-OURS = "rnnfast"
 HELD_TO = os.environ.get("ATEN_CPU_CAPABILITY")  # an older instruction set, as in `make bench-avx2`
+MEMORY_KEPT = "MALLOC_TRIM_THRESHOLD_" in os.environ  # by the allocator, as in `make bench-kept`
 
 
 class Label(NamedTuple):
@@ -52,6 +54,7 @@ class Row(NamedTuple):
     label: Label
     entries: dict[str, Entry]
     failure: str | None = None
+    unable: Mapping[str, str] = {}  # the peers that cannot run it, each with its error
 
     def speedup(self, peer: str) -> float:
         return self.entries[peer].ms / self.entries[OURS].ms
@@ -71,7 +74,7 @@ class Environment(NamedTuple):
     def detect(cls, device: str) -> "Environment":
         processor = cpuinfo.get_cpu_info().get("brand_raw", platform.machine())
         instructions = "held to " * bool(HELD_TO) + torch.backends.cpu.get_cpu_capability()
-        hardware = f"{processor} ({binding.get_host_cpu_name()}, {instructions})"
+        hardware = f"{processor} ({binding.get_host_cpu_name()}, {instructions}{', freed memory kept' * MEMORY_KEPT})"
         project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]  # it may not be installed
         versions = {"rnnfast": project["version"], "torch": str(torch.__version__), "numba": metadata.version("numba")}
         if device == "cuda":
@@ -115,7 +118,7 @@ class Results(NamedTuple):
 
 
 def load(folder: Path) -> list[Results]:
-    """Every run in `folder`: those on more threads and the full instruction set first, then the newer."""
+    """Every run in `folder`: those under default conditions and on more threads first, then the newer."""
     runs = []
     for path in sorted(folder.glob("*.json")):
         data = json.loads(path.read_bytes())
@@ -124,7 +127,7 @@ def load(folder: Path) -> list[Results]:
 
 
 def _strength(environment: Environment) -> tuple[bool, int, str]:
-    return "held to" not in environment.hardware, environment.threads, environment.date
+    return not re.search("held to|memory kept", environment.hardware), environment.threads, environment.date
 
 
 def _sgemm_gflops(size: int = 1024) -> int:
@@ -141,9 +144,10 @@ def _row_to_json(row: Row) -> dict[str, Any]:
         return {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in fields.items()}
 
     entries = {name: brief(entry) for name, entry in row.entries.items()}
-    return row.label._asdict() | ({"failure": row.failure} if row.failure else {"entries": entries})
+    fields = {"entries": entries, "failure": row.failure, "unable": row.unable}
+    return row.label._asdict() | {name: value for name, value in fields.items() if value}
 
 
 def _row_from_json(data: dict[str, Any]) -> Row:
     entries = {name: Entry(**fields) for name, fields in data.get("entries", {}).items()}
-    return Row(Label(*(data[field] for field in Label._fields)), entries, data.get("failure"))
+    return Row(Label(*(data[field] for field in Label._fields)), entries, data.get("failure"), data.get("unable", {}))

@@ -8,6 +8,7 @@ from benchmarks.harness.results import OURS, Row
 
 Key = TypeVar("Key", bound=Hashable)
 HANDED_OVER = "†"
+UNABLE = "cannot run"
 UNSTEADY = 0.25  # a spread that suggests something else was running
 
 
@@ -66,7 +67,9 @@ def details(rows: Sequence[Row], sgemm_gflops: int | None = None) -> str:
         cells = {"Cell": row.label.cell, "Case": case(row), f"{OURS}, ms": _figure(ours.ms) if ours else ""}
         for peer in peers:
             cells[f"{peer}, ms"] = _figure(row.entries[peer].ms) if peer in row.entries else ""
-            cells[f"vs {peer}"] = f"**{times(row.speedup(peer))}**" if peer in row.entries else ""
+            cells[f"vs {peer}"] = (
+                f"**{times(row.speedup(peer))}**" if peer in row.entries else UNABLE * (peer in row.unable)
+            )
         return cells | {
             "GFLOP/s": each("gflops", _figure),
             "Of sgemm": each("gflops", lambda rate: f"{rate / sgemm_gflops:.0%}") if sgemm_gflops else "",
@@ -83,21 +86,24 @@ def details(rows: Sequence[Row], sgemm_gflops: int | None = None) -> str:
 def line(row: Row) -> str:
     """One row for a log."""
     ours = [f"{_figure(row.entries[OURS].ms)} ms"] if row.entries else []
-    ratios = [f"{times(row.speedup(peer))} {peer}" for peer in _peers([row])]
+    ratios = [f"{times(row.speedup(peer))} {peer}" for peer in row.entries if peer != OURS]
     warning = ["UNSTEADY"] if any(entry.spread > UNSTEADY for entry in row.entries.values()) else []
     return f"{row.label}: {', '.join([*warning, *ours, *ratios, _what_ran(row)])}"
 
 
 def _peers(rows: Iterable[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row.entries if name != OURS))
+    return list(dict.fromkeys(name for row in rows for name in (*row.entries, *row.unable) if name != OURS))
 
 
 def _score(rows: Sequence[Row], peer: str) -> tuple[str, str]:
-    score = Score.of(rows, peer)
+    score, unable = Score.of(rows, peer), sum(peer in row.unable for row in rows)
     if score is None:
-        return "", ""
-    failed = sum(not row.entries for row in rows)
-    mean = f"**{times(score.mean)}**" + (f" ({failed} of {len(rows)} rows failed)" if failed else "")
+        return UNABLE * bool(unable), ""
+    mean = f"**{times(score.mean)}**"
+    if failed := sum(not row.entries for row in rows):
+        mean += f" ({failed} of {len(rows)} rows failed)"
+    if unable:
+        mean += f" ({peer} {UNABLE} {unable} of {len(rows)} rows)"
     return mean, f"{times(min(score.speedups))} at {case(score.worst)}"
 
 
@@ -108,7 +114,8 @@ def case(row: Row) -> str:
 def _what_ran(row: Row) -> str:
     if row.failure:
         return f"FAILED: {row.failure}"
-    return " / ".join(row.entries[name].ran for name in (OURS, "torch") if name in row.entries)
+    ran = [row.entries[name].ran for name in (OURS, "torch") if name in row.entries]
+    return " / ".join([*ran, *(f"{peer} {UNABLE} it ({error})" for peer, error in row.unable.items())])
 
 
 def _figure(value: float) -> str:

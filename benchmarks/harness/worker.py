@@ -1,11 +1,15 @@
 """Runs jobs in a child process that may crash or hang without taking the caller along."""
 
+import contextlib
 import faulthandler
+import math
 import multiprocessing
+import os
 import signal
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -13,6 +17,8 @@ from typing import Any, TypeVar
 import torch
 
 T = TypeVar("T")
+
+MAX_WORKERS = 12  # on a GPU, each holds a CUDA context and one case's tensors
 
 # Children fork from a server that has imported torch and never used CUDA or OpenMP, so a restart is quick and clean.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -30,7 +36,7 @@ class Worker:
         self.deadline = deadline
         self._child: tuple[BaseProcess, Connection] | None = None
 
-    def call(self, job: Callable[..., T], *arguments: Any, limit: float) -> T:
+    def call(self, job: Callable[..., T], *arguments: Any, limit: float = math.inf) -> T:
         """Returns `job(*arguments)` within `limit` seconds, or raises `JobFailed`."""
         limit = min(limit, self.deadline - time.monotonic())
         if limit <= 0:
@@ -61,6 +67,22 @@ class Worker:
             pipe.close()
 
 
+def share_out(job: Callable[[T], object], items: Iterable[T], deadline: float) -> None:
+    """Runs `job` on each item, with a worker for each core, until `deadline`. Results and failures are dropped."""
+    queue = iter(items)
+
+    def drain() -> None:
+        with contextlib.closing(Worker(deadline)) as worker:
+            for item in queue:
+                with contextlib.suppress(JobFailed):
+                    worker.call(job, item)
+
+    count = min(MAX_WORKERS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(count) as pool:
+        for future in [pool.submit(drain) for _ in range(count)]:
+            future.result()
+
+
 def _start() -> tuple[BaseProcess, Connection]:
     ours, theirs = _CONTEXT.Pipe()
     process = _CONTEXT.Process(target=_serve, args=(theirs,), daemon=True)
@@ -71,6 +93,7 @@ def _start() -> tuple[BaseProcess, Connection]:
 
 def _serve(pipe: Connection) -> None:
     faulthandler.enable()
+    torch.set_num_threads(1)  # many workers share the cores, and OpenMP's idle threads spin
     while True:
         job, arguments = pipe.recv()
         try:

@@ -58,7 +58,7 @@ class StepCase(NamedTuple):
         configuration = CONFIGURATIONS[self.name]
         model = Forecaster(**configuration.settings, cell="lstm", device=self.device, seed=0, verbose=False)
         ours, theirs, _ = matched_trainers(model, configuration.data())
-        library = torch_library(nn.LSTM(1, 1, device=self.device)(torch.zeros(1, 1, 1, device=self.device))[0])
+        library = torch_library(lambda: nn.LSTM(1, 1, device=self.device)(torch.zeros(1, 1, 1, device=self.device)))
         contenders = {
             OURS: Contender(explain("training", ours.step), ours.step),
             "torch": Contender(library, theirs.step),

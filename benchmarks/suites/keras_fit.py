@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-from benchmarks.harness.measure import Answer, Contender, Contest, Ran
+from benchmarks.harness.measure import Contender, Contest, Ran
 from benchmarks.harness.results import OURS, Label
 from benchmarks.suites.grids import Shape
 from benchmarks.suites.workload import explain
 from rnnfast import backends
+from rnnfast.compare import Answer
 
 TITLE = "Keras fit"
 SHAPE = Shape(100, 32, 16, 64)

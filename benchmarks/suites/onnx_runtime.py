@@ -6,7 +6,8 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness.measure import Answer, Contender, Ran
+from benchmarks.harness.measure import Contender, Ran
+from rnnfast.compare import Answer
 
 NAME = "ONNX Runtime"
 

@@ -13,7 +13,8 @@ from benchmarks.harness.measure import Contender, Contest, Ran
 from benchmarks.harness.results import OURS, Label
 from benchmarks.suites.grids import Shape
 from benchmarks.suites.loop import NEED_NO_LOOP, around_torch, python_loop
-from benchmarks.suites.workload import CELLS, MODES, Workload, explain, random_lengths, torch_library
+from benchmarks.suites.workload import CELLS, explain, random_lengths, torch_library
+from rnnfast.compare import MODES, Workload
 
 TITLE = "Options"
 SHAPE = Shape(100, 32, 16, 64)
@@ -95,7 +96,7 @@ class OptionCase(NamedTuple):
             theirs = build(nn)
             around = partial(around_torch, theirs, x, option)
             contenders["torch"] = Contender(
-                torch_library(around(noisy=False)[0]),
+                torch_library(partial(around, noisy=False)),
                 work.run(theirs, partial(around, noisy=training)),
                 work.answer(theirs, partial(around, noisy=False)),
             )

@@ -10,7 +10,8 @@ from benchmarks.harness.measure import Contest
 from benchmarks.harness.results import Label
 from benchmarks.suites.grids import Shape
 from benchmarks.suites.layers import LayerCase
-from benchmarks.suites.workload import CELLS, MODES
+from benchmarks.suites.workload import CELLS
+from rnnfast.compare import MODES
 
 TITLE = "Other kinds of call"
 SHAPES = (Shape(1, 1, 64, 128), Shape(100, 32, 16, 64), Shape(30, 32, 256, 256))
@@ -73,8 +74,8 @@ class VariantCase(NamedTuple):
     @property
     def label(self) -> Label:
         """A variant's cells share a group, so that the summary has a line for each variant."""
-        _, dtype, mode, shape, cell = self.layer
-        return Label(VARIANTS[self.name].precision or dtype, self.name, mode, f"{cell} {shape}")
+        layer = self.layer
+        return Label(VARIANTS[self.name].precision or layer.dtype, self.name, layer.mode, f"{layer.cell} {layer.shape}")
 
     def contest(self) -> Contest:
         layer, (steps, batch) = self.layer, self.layer.shape[:2]

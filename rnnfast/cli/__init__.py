@@ -59,6 +59,10 @@ def _run(args: argparse.Namespace) -> int:
         from rnnfast.cli import doctor
 
         return 0 if doctor.run() else 1
+    if args.command == "bench":
+        from rnnfast.cli import bench
+
+        return 0 if bench.run(args.shape, args.dtype) else 1
     if args.command == "demo":
         from rnnfast.cli import demo
 
@@ -84,6 +88,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.ArgumentParser, argpars
     backtest = command("backtest", "train on a file's earlier part, and score the later part beside naive forecasts")
     explore = command("explore", "train on a file's earlier part, and serve a page that draws forecasts over the truth")
     demo = command("demo", "forecast Seattle's temperature, and time a training step beside torch.nn.LSTM")
+    bench = command("bench", "time each cell beside torch.nn on each device, in about a minute")
     command("doctor", "show versions and hardware, and check each back end against float64")
 
     for sub in forecast, backtest, explore:
@@ -105,6 +110,9 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.ArgumentParser, argpars
     explore.add_argument("--port", type=int, default=0, metavar="N", help="on 127.0.0.1 (default: any that is free)")
     explore.add_argument("--no-browser", action="store_true", help="only print the address")
     demo.add_argument("--plot", type=Path, default=Path("demo.png"), metavar="F.png", help="default: demo.png")
+    sizes = "steps, batch, input size and hidden size; may be repeated (default: four shapes)"
+    bench.add_argument("--shape", type=int, nargs=4, action="append", metavar=("T", "B", "I", "H"), help=sizes)
+    bench.add_argument("--dtype", choices=("float32", "float16", "bfloat16", "float64"), default="float32")
     args = parser.parse_args(argv)
     return commands.choices[args.command], args
 

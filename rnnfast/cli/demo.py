@@ -18,13 +18,13 @@ def seattle_temperatures() -> pd.Series:
     return local_data.seattle_weather().set_index("date")["temp_max"].rename("Seattle, daily high (°C)")
 
 
-def run(chart: Path, *, max_steps: int = 1000, rounds: int = 40) -> None:
+def run(chart: Path, *, max_steps: int = 1000, seconds: float = 3) -> None:
     data = seattle_temperatures()
     model = Forecaster(horizon=120, seed=0).fit(data, max_steps=max_steps)
     model.plot(path=chart)
     print(f"Wrote {chart}")
 
-    ours, theirs, difference = time_steps(model, data, rounds=rounds)
+    ours, theirs, difference = time_steps(model, data, seconds=seconds)
     on_gpu = model.settings.device == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpu else f"the CPU, {torch.get_num_threads()} thread(s)"
     print(f"One training step on {hardware}; loss and gradients agree to {difference:.0e}:")

@@ -1,6 +1,7 @@
 """`rnnfast doctor`: what is installed, and whether each back end runs and gives the right answers."""
 
 import platform
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
 import torch
@@ -8,28 +9,37 @@ from llvmlite import binding
 from torch import nn
 
 import rnnfast
+from rnnfast import compare
 
 PACKAGES = ("rnnfast", "torch", "numba", "numpy", "numba-cuda", "keras", "pandas", "bokeh")
 CELLS = ("LSTM", "GRU", "RNN")
 T, B, I, H = 12, 5, 7, 40
-TOLERANCE = {"cpu": 1e-5, "cuda": 1e-2}  # of each tensor's largest value. A GPU may round operands to TF32
 
 
 def run() -> bool:
     """Prints the report. True if every answer was right and came from a kernel of ours."""
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(", ".join(map(_installed, PACKAGES)))
-    print(f"CPU: {binding.get_host_cpu_name()}, {torch.get_num_threads()} thread(s)")
-    healthy = [_check(cell, "cpu") for cell in CELLS]
+    healthy = []
+    for device, name in devices().items():
+        print(name)
+        healthy += [_check(cell, device) for cell in CELLS]
     if not torch.cuda.is_available():
         print("GPU: none that torch can use" + ("" if torch.version.cuda else "; this build of torch has no CUDA"))
+    print("All checks passed." if all(healthy) else "Some checks did not pass.")
+    return all(healthy)
+
+
+def devices() -> dict[str, str]:
+    """Each device that torch can use, with a line about it."""
+    found = {"cpu": f"CPU: {binding.get_host_cpu_name()}, {torch.get_num_threads()} thread(s)"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         gpu = torch.cuda.get_device_properties(index)
         size = f"{gpu.total_memory / 2**30:.0f} GiB"
-        print(f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {size}, CUDA {torch.version.cuda}")
-        healthy += [_check(cell, f"cuda:{index}") for cell in CELLS]
-    print("All checks passed." if all(healthy) else "Some checks did not pass.")
-    return all(healthy)
+        found[f"cuda:{index}"] = (
+            f"GPU {index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {size}, CUDA {torch.version.cuda}"
+        )
+    return found
 
 
 def _installed(package: str) -> str:
@@ -44,22 +54,21 @@ def _check(cell: str, device: str) -> bool:
     """Compares the output and every gradient with those of torch's own layer in float64."""
     with torch.random.fork_rng(()):
         torch.default_generator.manual_seed(0)
-        ours, theirs, x = getattr(rnnfast, cell)(I, H), getattr(nn, cell)(I, H), torch.randn(T, B, I)
-    theirs.load_state_dict(ours.state_dict())
+        ours, x = getattr(rnnfast, cell)(I, H), torch.randn(T, B, I)
+        _, exact = compare.twins(ours, getattr(nn, cell)(I, H))
+        work = compare.Workload("training", torch.randn(T, B, H))
+
+    def answer(layer: nn.Module, x: torch.Tensor) -> compare.Answer:
+        x = x.clone().requires_grad_()
+        return work.answer(layer, partial(layer, x), x=x)()
+
     try:
-        results = zip(_results(ours.to(device), x.to(device)), _results(theirs.double(), x.double()), strict=True)
-        error = float(torch.stack([(a - b).abs().max() / b.abs().max() for a, b in results]).max())
+        error = compare.difference(answer(ours.to(device), x.to(device)), answer(exact, x.double())).error
         ran = rnnfast.explain(ours, x.to(device))
     except Exception as failure:  # the report goes on, whatever a broken installation raises
         print(f"  {cell:4}  FAILED  {type(failure).__name__}: {failure}", flush=True)
         return False
-    right = error <= TOLERANCE[torch.device(device).type]
-    verdict = "WRONG" if not right else "NO KERNEL" if "torch, because" in ran else "ok"
+    right = error <= compare.tolerance(x.dtype, device)
+    verdict = "WRONG" if not right else "NO KERNEL" if compare.handed_over(ran) else "ok"
     print(f"  {cell:4}  {verdict}  error {error:.0e}  {ran}", flush=True)
     return verdict == "ok"
-
-
-def _results(layer: nn.Module, x: torch.Tensor) -> list[torch.Tensor]:
-    x = x.clone().requires_grad_()
-    y = layer(x)[0]
-    return [t.detach().cpu() for t in (y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]))]

@@ -1,17 +1,11 @@
 """The time of a training step on the fused kernels, beside the same network on torch's operations."""
 
-import statistics
-import time
 from typing import NamedTuple
 
-import torch
-
+from rnnfast import compare
 from rnnfast.forecast.data.frames import Data
 from rnnfast.forecast.forecaster import Forecaster
 from rnnfast.forecast.model.train import Trainer, seeded
-
-# Relative to each tensor's largest value. On a GPU both sides round their operands to TF32.
-TOLERANCE = {"cpu": 1e-3, "cuda": 2e-2}
 
 
 class StepTimes(NamedTuple):
@@ -29,30 +23,23 @@ def matched_trainers(model: Forecaster, data: Data) -> tuple[Trainer, Trainer, f
     """
     ours, theirs = model.trainer(data), model.trainer(data, fused=False)
     theirs.network.load_state_dict(ours.network.state_dict())
-    results = []
+    answers = []
     for trainer in ours, theirs:
         with seeded(ours.settings):
             loss = trainer.step()
-        results.append([loss, *(p.grad for p in trainer.parameters if p.grad is not None)])
-    errors = [(a - b).abs().max() / b.abs().max().clamp(min=1e-12) for a, b in zip(*results, strict=True)]
-    difference = float(torch.stack(errors).max())
-    if not difference <= TOLERANCE[ours.origins.device.type]:
-        raise RuntimeError(f"a training step on rnnfast's layers differs from one on torch's by {difference:.1e}")
-    return ours, theirs, difference
+        gradients = {name: p.grad for name, p in trainer.network.named_parameters() if p.grad is not None}
+        answers.append({"the loss": loss} | {f"the gradient of {name}": each for name, each in gradients.items()})
+    error, tensor = compare.difference(*answers)
+    if error > compare.SLACK * compare.tolerance(loss.dtype, loss.device):  # neither side is exact
+        raise compare.WrongAnswer(
+            f"in a training step on rnnfast's layers, {tensor} differs by {error:.1e} from torch's"
+        )
+    return ours, theirs, error
 
 
-def time_steps(model: Forecaster, data: Data, *, rounds: int = 15, steps: int = 5) -> StepTimes:
-    """Times whole steps, from gathering windows to the optimiser, in alternating runs after one to warm up."""
-    *trainers, difference = matched_trainers(model, data)
-    with seeded(trainers[0].settings):
-        times = [[_seconds_per_step(trainer, steps) for trainer in trainers] for _ in range(1 + rounds)]
-    ours, theirs = map(statistics.median, zip(*times[1:], strict=True))
-    return StepTimes(ours, theirs, difference)
-
-
-def _seconds_per_step(trainer: Trainer, steps: int) -> float:
-    start = time.perf_counter()
-    for _ in range(steps):
-        loss = trainer.step()
-    loss.item()  # waits for the device
-    return (time.perf_counter() - start) / steps
+def time_steps(model: Forecaster, data: Data, *, seconds: float = 3) -> StepTimes:
+    """Times whole steps, from gathering windows to the optimiser."""
+    ours, theirs, difference = matched_trainers(model, data)
+    with seeded(ours.settings):
+        times = compare.race({"ours": ours.step, "torch": theirs.step}, seconds, ours.origins.device)
+    return StepTimes(times["ours"].seconds, times["torch"].seconds, difference)

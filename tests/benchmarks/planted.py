@@ -33,8 +33,10 @@ class Planted(NamedTuple):
                 threading.Event().wait()
             return {"output": -x if self.fault == "wrong" else x}
 
-        contenders = {
-            OURS: Contender(Ran("CPU kernel"), run, answer),
-            "torch": Contender(Ran("oneDNN"), x.sum, lambda: {"output": x}),
-        }
-        return Contest(contenders, lambda: {"output": x.double()})
+        def peer():
+            if self.fault == "no peer":
+                raise RuntimeError("no such instruction. Try again\nsecond line")
+            return Contender(Ran("oneDNN"), x.sum, lambda: {"output": x})
+
+        ours = Contender(Ran("CPU kernel"), run, answer)
+        return Contest({OURS: ours}, lambda: {"output": x.double()}, {"torch": peer})

@@ -1,3 +1,4 @@
+import contextlib
 import time
 
 import pytest
@@ -86,6 +87,16 @@ def test_a_candidate_runs_on_its_own_plan():
     ]
     (verdict,) = tune.verdicts(rows)
     assert verdict.endswith(f"choice 2.00x torch, but 3.00x on {rows[1].label.case.split(' on ')[1]}")
+
+
+def test_the_timing_shrinks_to_fit_the_time_that_is_left():
+    budget = gpu_check.Budget(total=500, timing=0.25)
+    assert [budget.timing_for(300, elapsed) for elapsed in (100, 410, 600)] == pytest.approx([0.25, 0.1, 0])
+
+
+def test_a_worker_has_one_thread():
+    with contextlib.closing(Worker(deadline=time.monotonic() + 60)) as worker:
+        assert worker.call(torch.get_num_threads) == 1
 
 
 def test_a_hanging_test_is_stopped(tmp_path, monkeypatch):

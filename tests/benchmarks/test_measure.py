@@ -1,67 +1,43 @@
-import itertools
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from benchmarks.harness import measure
-from benchmarks.harness.measure import Contender, Contest, Ran, WrongAnswer
-from benchmarks.harness.results import OURS
+from benchmarks.harness import results, tables
+from benchmarks.harness.measure import NO_TF32, measure
+from benchmarks.harness.results import OURS, Environment, Results
+from rnnfast import compare
 from tests.benchmarks.planted import Planted
 
-TRUTH = torch.tensor([1.0, -2.0, 4.0], dtype=torch.float64)
+
+def test_a_wrong_answer_is_never_timed(monkeypatch):
+    monkeypatch.delattr(compare, "race")
+    with pytest.raises(compare.WrongAnswer, match="rnnfast: output is off"):
+        measure(Planted("wrong"), 0)
 
 
-@pytest.fixture
-def race(monkeypatch):
-    """Measures two contenders on a pretend clock, which each call moves on by the next of its durations."""
-    clock = SimpleNamespace(now=0.0, calls=[])
-    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-
-    def contender(name, durations, answer):
-        def run():
-            clock.calls.append(name)
-            clock.now += next(durations)
-
-        return Contender(Ran(name), run, lambda: {"output": TRUTH, "h": answer})
-
-    def start(ours=TRUTH, theirs=TRUTH, durations=None):
-        contenders = {
-            OURS: contender(OURS, durations or itertools.repeat(0.003), ours),
-            "torch": contender("torch", itertools.repeat(0.009), theirs),
-        }
-        contest = Contest(contenders, lambda: {"output": TRUTH, "h": TRUTH})
-        return measure.measure(SimpleNamespace(label=Planted().label, device="cpu", contest=lambda: contest), 0.5)
-
-    return SimpleNamespace(start=start, calls=clock.calls)
+def test_our_own_failure_fails_the_row():
+    with pytest.raises(ValueError, match="planted"):
+        measure(Planted("raise"), 0)
 
 
-def test_compilation_and_outliers_stay_out_of_the_time(race):
-    row = race.start(durations=itertools.chain([10.0], itertools.cycle([0.003] * 19 + [1.0])))
-    assert row.entries[OURS].ms == pytest.approx(3)
-    assert row.speedup("torch") == pytest.approx(3)
+def test_a_peer_that_cannot_run_a_row_is_reported_as_such(tmp_path):
+    alone, paired = measure(Planted("no peer"), 0), measure(Planted(), 0)
+    assert list(alone.entries) == [OURS]
+    assert alone.unable == {"torch": "RuntimeError: no such instruction"}
+    assert "torch cannot run it (RuntimeError: no such instruction)" in tables.line(alone)
+    assert "| torch | cannot run |" in tables.summary([alone])
+    assert "(torch cannot run 1 of 2 rows)" in tables.summary([alone, paired])
+    assert "|  | cannot run |" in tables.details([alone, paired])
+
+    Results("layers", Environment("cpu", "Test CPU", 1, {}, ""), [alone]).save(tmp_path)
+    assert results.load(tmp_path)[0].rows[0].unable == alone.unable
 
 
-def test_contenders_take_turns_of_similar_length(race):
-    race.start()
-    turns = [(name, len(list(calls))) for name, calls in itertools.groupby(race.calls)]
-    assert turns[-10:] == [("torch", 3), (OURS, 7)] * 5
-
-
-@pytest.mark.parametrize(
-    "answer", [TRUTH + 1e-3, TRUTH * torch.tensor([1, torch.nan, 1]), TRUTH / 0, TRUTH[None]], ids=str
-)
-def test_a_wrong_answer_is_never_timed(race, answer):
-    with pytest.raises(WrongAnswer, match="rnnfast: h is off"):
-        race.start(ours=answer)
-    assert not race.calls
-
-
-def test_a_wrong_peer_is_no_excuse(race):
-    with pytest.raises(WrongAnswer, match="torch: h is off"):
-        race.start(ours=-TRUTH, theirs=-TRUTH)
-
-
-def test_we_may_round_as_badly_as_the_peer(race):
-    row = race.start(ours=TRUTH + 2e-3, theirs=TRUTH + 2e-3)
-    assert row.entries[OURS].error == pytest.approx(2e-3 / 4)
+@pytest.mark.parametrize("dtype", ["float32", NO_TF32])
+def test_tf32_is_off_for_the_rows_that_say_so(dtype, monkeypatch):
+    seen, contest = [], Planted().contest()
+    ours = contest.contenders[OURS]._replace(run=lambda: seen.append(torch.backends.cudnn.allow_tf32))
+    monkeypatch.setattr(Planted, "label", Planted().label._replace(dtype=dtype))
+    monkeypatch.setattr(Planted, "contest", lambda _: contest._replace(contenders={OURS: ours}))
+    measure(Planted(), 0)
+    assert set(seen) == {dtype == "float32"}
+    assert torch.backends.cudnn.allow_tf32

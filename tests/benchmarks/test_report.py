@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ from matplotlib.image import imread
 from benchmarks import report
 from benchmarks.harness import results, tables
 from benchmarks.harness.results import OURS, Entry, Environment, Label, Results, Row
+from rnnfast.compare import TOLERANCES
 
 CPU = Environment("cpu", "Test CPU", 2, {"torch": "2.13.0"}, "2020-01-01")
 GPU = CPU._replace(device="cuda", hardware="Test GPU")
@@ -67,6 +69,28 @@ def test_the_page_says_whether_gpu_speed_is_measured(docs):
     assert "## Method" in page.read_text("utf-8")
 
 
+def test_the_page_is_made_of_whichever_results_exist(docs):
+    report.write(docs, docs)
+    assert "CPU speed is unmeasured" in (docs / "benchmarks.md").read_text("utf-8")
+    alone = Row(ROWS[0].label, {OURS: ROWS[0].entries[OURS]}, unable={"torch": "RuntimeError"})
+    for suite, rows in {"tune": ROWS, "odd": ROWS, "layers": [alone]}.items():
+        Results(suite, CPU, rows).save(docs)
+    report.write(docs, docs)
+    page = (docs / "benchmarks.md").read_text("utf-8")
+    assert re.findall("### (.*) on Test CPU", page) == ["Layers", "Odd shapes", "tune"]
+    assert "even" not in page.partition(report.BEGIN)[2].partition(report.END)[0]
+
+
+def test_the_rows_are_printed_on_demand(tmp_path, capsys):
+    Results("layers", CPU, ROWS[:1]).save(tmp_path)
+    Results("odd", CPU, ROWS[1:]).save(tmp_path)
+    report.main(["--results", str(tmp_path), "--rows", "odd"])
+    assert re.findall(r"^\| GRU \| (\w+)", capsys.readouterr().out, re.MULTILINE) == ["slow", "even"]
+    with pytest.raises(SystemExit):
+        report.main(["--results", str(tmp_path), "--rows", "keras"])
+    assert "no results for a suite named 'keras'" in capsys.readouterr().err
+
+
 def test_a_page_without_markers_is_left_alone(tmp_path):
     (tmp_path / "benchmarks.md").write_text("prose")
     with pytest.raises(ValueError, match="needs the lines"):
@@ -77,3 +101,8 @@ def test_a_page_without_markers_is_left_alone(tmp_path):
 def test_the_committed_page_shows_the_committed_results():
     page = (report.DOCS / "benchmarks.md").read_text("utf-8")
     assert f"{report.BEGIN}\n\n{report.render(results.load(results.FOLDER))}\n\n{report.END}" in page
+
+
+def test_the_page_gives_the_limits_that_are_enforced():
+    (line,) = re.findall(r"^\| As a share.*", (report.DOCS / "benchmarks.md").read_text("utf-8"), re.MULTILINE)
+    assert [float(limit) for limit in line.split("|")[2:-1]] == list(dict.fromkeys(TOLERANCES.values()))

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import rnnfast
-from benchmarks.harness.measure import measure
+from benchmarks.harness.measure import measure, torch_dtype
 from benchmarks.harness.results import OURS
-from benchmarks.suites import SUITES, forecaster, grids, layers, options, variants, workload
+from benchmarks.suites import SUITES, forecaster, grids, layers, options, steps, variants, workload
 from benchmarks.suites.grids import Shape
 from benchmarks.suites.loop import NEED_NO_LOOP, python_loop
 from rnnfast import backends
+from rnnfast.compare import MODES
 
 TINY = Shape(6, 5, 3, 4)
 
@@ -38,7 +39,7 @@ def test_the_gpu_grid_starts_with_float32_training_on_every_shape():
 def test_stacked_packed_rows_can_be_measured_in_each_dtype(dtype):
     shape = TINY._replace(layers=2, bidirectional=True, packed=True)
     row = measure(layers.LayerCase("cpu", dtype, "training", shape, "LSTM"), seconds=1e-6)
-    assert 0 < row.entries["torch"].error < 20 * torch.finfo(getattr(torch, dtype)).eps
+    assert 0 < row.entries["torch"].error < 20 * torch.finfo(torch_dtype(dtype)).eps
 
 
 @pytest.mark.parametrize("name", variants.VARIANTS)
@@ -46,7 +47,15 @@ def test_each_variant_can_be_measured(name):
     case = next(case for case in variants.cases("cpu") if case.name == name)
     tiny = case.layer._replace(shape=Shape(*TINY[:4], *case.layer.shape[4:]))
     row = measure(case._replace(layer=tiny), seconds=1e-6)
-    assert list(row.entries) == [OURS, "torch", *["our padded call"] * (name == "packed")]
+    assert [*row.entries, *row.unable] == [OURS, *["our padded call"] * (name == "packed"), "torch"]
+    # oneDNN has no bfloat16 LSTM for a processor without such instructions.
+    assert not row.unable or (name == "autocast" and "primitive descriptor" in row.unable["torch"])
+
+
+@pytest.mark.parametrize("layout", steps.LAYOUTS)
+def test_one_step_of_a_stack_can_be_measured_in_each_layout(layout):
+    case = next(case for case in steps.cases("cpu") if case.layout == layout and case.layer.shape.layers == 3)
+    assert list(measure(case, seconds=1e-6).entries) == [OURS, "torch"]
 
 
 def test_a_plain_cpu_row_has_onnx_runtime_a_rate_and_memory():
@@ -60,9 +69,9 @@ def test_a_plain_cpu_row_has_onnx_runtime_a_rate_and_memory():
 
 
 def test_training_reaches_every_weight_and_inference_builds_no_graph():
-    training, inference = (layers.LayerCase("cpu", "float32", mode, TINY, "LSTM") for mode in workload.MODES)
-    assert sum(name.startswith("gradient") for name in training.contest().contenders["torch"].answer()) == 4
-    answer = inference.contest().contenders["torch"].answer()
+    training, inference = (layers.LayerCase("cpu", "float32", mode, TINY, "LSTM") for mode in MODES)
+    assert sum(name.startswith("gradient") for name in training.contest().libraries["torch"]().answer()) == 4
+    answer = inference.contest().libraries["torch"]().answer()
     assert list(answer) == ["output", "h", "c"]
     assert not answer["output"].requires_grad
 

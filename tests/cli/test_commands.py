@@ -179,7 +179,7 @@ def test_help_does_not_import_the_forecaster():
 
 def test_demo_draws_and_times_both_layers(folder, capsys, monkeypatch):
     pytest.importorskip("vega_datasets")
-    monkeypatch.setattr(demo, "run", partial(demo.run, max_steps=2, rounds=1))
+    monkeypatch.setattr(demo, "run", partial(demo.run, max_steps=2, seconds=0))
     assert main(["demo"]) == 0
     timed = [line.split()[1] for line in capsys.readouterr().out.splitlines() if " ms" in line]
     assert timed == ["torch.nn.LSTM", "rnnfast"]
