@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import rnnfast
-from benchmarks.grids import Shape
-from benchmarks.measure import measure
+from benchmarks.harness.measure import measure
 from benchmarks.suites import keras_fit
+from benchmarks.suites.grids import Shape
 from rnnfast import masks
 from rnnfast_kernels.activations import NAMES
 from tests.compare import TOLERANCES, assert_close
