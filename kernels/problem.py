@@ -74,7 +74,7 @@ class Problem(NamedTuple):
     hidden: int
     directions: int = 1
     layers: int = 1
-    projection: int = 0  # P, for a cell with a link that projects
+    projection: int = 0  # P, for a cell with a link that projects: the width of its first state
     training: bool = False  # a backward pass may follow
     initial: bool = False  # first states are given
     outputs: int = 1  # how many of the states, from the first, are put out at every step; 0 for a cell class
@@ -94,8 +94,7 @@ class Problem(NamedTuple):
         return self.projection if link.projects else self.hidden
 
     def state_width(self, number: int) -> int:
-        update = self.cell.updates[number]
-        return self.units(self.cell.links[update.detail[0]]) if update.operation == "linked" else self.hidden
+        return self.projection if self.projection and number == 0 else self.hidden
 
     def width(self, source: Value) -> int:
         """Of a link's source, in the first layer."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rnnfast import backends
+from rnnfast import engine
 
 
 def explain(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
@@ -19,6 +19,6 @@ def explain(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """
     log: list[str] = []
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices), backends.logging_to(log):
+    with torch.random.fork_rng(devices), engine.logging_to(log):
         layer(*args, **kwargs)
     return "\n".join(log) or "torch, because the call reached no rnnfast layer"

@@ -14,9 +14,9 @@ from typing import Any, TypedDict, Unpack
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfast import dispatch, options, stack
-from rnnfast.call import Weights
-from rnnfast.request import Stack
+from rnnfast import engine
+from rnnfast.engine import inputs, plan
+from rnnfast.reference import Weights
 
 __all__ = ["Weights", "drop_weights", "gru", "lstm", "rnn"]
 
@@ -34,9 +34,12 @@ class Settings(TypedDict, total=False):
     recurrent_dropout: float
     weight_dropout: float
     zoneout: float
-    lengths: dispatch.Lengths
+    lengths: plan.Lengths
     mask: Tensor | None
     reset: Tensor | None
+
+
+_KEYWORDS = tuple(Settings.__annotations__)
 
 
 def lstm(
@@ -50,8 +53,8 @@ def lstm(
     **settings: Unpack[Settings],
 ) -> Any:
     """Returns `output, (h, c)`, and then `cells` under `return_cells`."""
-    cell = {"activation": activation, "gate_activation": gate_activation}
-    return _run("lstm", cell, input, hx, weights, return_cells, **settings)
+    activations = {"activation": activation, "gate_activation": gate_activation}
+    return _run("lstm", input, hx, weights, return_cells, activations, settings)
 
 
 def gru(
@@ -66,7 +69,7 @@ def gru(
 ) -> Any:
     """Returns `output, h`."""
     cell = {"activation": activation, "gate_activation": gate_activation, "reset_after": reset_after}
-    return _run("gru", cell, input, hx, weights, False, **settings)
+    return _run("gru", input, hx, weights, False, cell, settings)
 
 
 def rnn(
@@ -78,50 +81,31 @@ def rnn(
     **settings: Unpack[Settings],
 ) -> Any:
     """Returns `output, h`."""
-    return _run("rnn", {"nonlinearity": nonlinearity}, input, hx, weights, False, **settings)
+    return _run("rnn", input, hx, weights, False, {"nonlinearity": nonlinearity}, settings)
 
 
 def drop_weights(weights: AllWeights, p: float) -> AllWeights:
     """One draw of weight dropout, in the form given, for use over several calls such as a decoder's steps."""
-    dropped = stack.drop_weights([_named(entry) for entry in weights], options.probability("p", p))
-    return [
-        new if isinstance(old, Weights) else [*new[:2], *old[2:]] for old, new in zip(weights, dropped, strict=True)
-    ]
+    rate, named = inputs.probability("p", p), [_named(entry) for entry in weights]
+    dropped = [[*plan.drop((0, 1), rate, entry[:2]), *old[2:]] for entry, old in zip(named, weights, strict=True)]
+    return [Weights(*new) if isinstance(old, Weights) else new for old, new in zip(weights, dropped, strict=True)]
 
 
-def _run(
-    kind: str,
-    cell: dict[str, Any],
-    input: Tensor | PackedSequence,
-    hx: Any,
-    weights: AllWeights,
-    return_cells: bool,
-    /,
-    *,
-    bidirectional: bool = False,
-    batch_first: bool = False,
-    dropout: float = 0.0,
-    training: bool = False,
-    input_dropout: float = 0.0,
-    recurrent_dropout: float = 0.0,
-    weight_dropout: float = 0.0,
-    zoneout: float = 0.0,
-    lengths: dispatch.Lengths = None,
-    mask: Tensor | None = None,
-    reset: Tensor | None = None,
-) -> Any:
-    named = [_named(entry) for entry in weights]
-    parsed = options.parse(
-        kind,
-        layer_norm=len(named) > 0 and named[0].gain_ih is not None,
-        input_dropout=input_dropout,
-        recurrent_dropout=recurrent_dropout,
-        weight_dropout=weight_dropout,
-        zoneout=zoneout,
-        **cell,
-    )
-    layers = Stack(parsed, named, 2 if bidirectional else 1, options.probability("dropout", dropout), training)
-    return dispatch.run(layers, input, hx, batch_first, lengths, mask, reset, return_cells)
+def _run(kind: str, input: Any, hx: Any, weights: AllWeights, return_cells: bool, cell: Any, settings: Any) -> Any:
+    if unknown := [name for name in settings if name not in _KEYWORDS]:
+        raise TypeError(f"{kind}() got an unexpected keyword argument {unknown[0]!r}")
+    entries = [_named(entry)._asdict() for entry in weights]
+    held = [name for name in Weights._fields if entries and entries[0][name] is not None]
+    names = inputs.parameters(kind, "bias_ih" in held, "weight_hr" in held, "gain_ih" in held)
+    for entry in entries:
+        for name, tensor in entry.items():
+            if (tensor is None) == (name in names):
+                raise RuntimeError(
+                    f"{name} should be {'given' if tensor is None else 'absent'} in each entry of weights"
+                )
+    steering = [settings.pop(name, None) for name in ("lengths", "mask", "reset")]
+    flat = [entry[name] for entry in entries for name in names]
+    return engine.call(inputs.settings(kind, names, **cell, **settings), flat, input, hx, *steering, return_cells)
 
 
 def _named(entry: Any) -> Weights:

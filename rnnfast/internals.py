@@ -1,6 +1,82 @@
 """Every private part of torch that rnnfast uses. Each is here for speed, or because torch has no public way."""
 
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
 import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+Callback = TypeVar("Callback", bound=Callable[..., Any])
+_guards = torch._C._dynamo.guards
 
 # (shape, strides, dtype): half the time of `torch.empty_strided`, which a small call would notice.
-empty_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_cpu = _guards._empty_strided_cpu
+any_autocast = torch._C._is_any_autocast_enabled
+cudnn_enabled = torch._C._get_cudnn_enabled
+cudnn_benchmark = torch._C._get_cudnn_benchmark
+is_transformed = torch._C._are_functorch_transforms_active
+is_legacy_batched = _functorch.is_legacy_batchedtensor
+in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
+
+
+class Function(torch.autograd.Function):
+    """Skips the Python part of `apply`, which costs microseconds and only serves transforms that never reach us."""
+
+    apply = vars(torch._C._FunctionBase)["apply"]
+
+
+def recogniser(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A native test that other tensors are just like these in all but their values and addresses.
+
+    That takes in class, dtype, device, shape, strides, `requires_grad` and lazy flags such as a zero tensor's, and the
+    thread's modes. It refuses a tensor that is given twice, so for such a list there is no test.
+    """
+    if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
+        return None
+    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    test = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return test if test(*tensors) else None
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its values are not the ones in its memory, if it has any."""
+    return tensor._is_zerotensor() or tensor.is_neg() or _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def deterministic() -> bool:
+    return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
+
+
+def only_grad_transforms() -> bool:
+    return all(level.key() == _functorch.TransformType.Grad for level in _functorch.get_interpreter_stack())
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_traced() -> bool:
+    """Whether jit.trace, torch.export or make_fx is recording, and would miss a kernel that it was not told of."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` is True under torch.compile too
+    if torch._C._is_tracing():
+        return True
+    if not in_dispatch_mode():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None or torch._guards.active_fake_mode() is not None
+
+
+def whole_or_eager(function: Callback) -> Callback:
+    """Lets Dynamo trace `function` as part of its caller, but never start afresh in it or in anything that it calls.
+
+    `torch.compiler.disable` would forbid both, and importing it takes a second.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

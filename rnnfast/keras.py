@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnfast import backends, functional
-from rnnfast_kernels.activations import NAMES
+from rnnfast import engine, functional
+from rnnfast_kernels.cell.operations import ACTIVATIONS
 
 try:
     import keras
@@ -28,7 +28,7 @@ _ON_TORCH = keras.backend.backend() == "torch"
 if not _ON_TORCH:
     warnings.warn("rnnfast.keras needs KERAS_BACKEND=torch to be fast; Keras's own loop will run.", stacklevel=2)
 
-_ACTIVATIONS = {name: keras.activations.get("linear" if name == "identity" else name) for name in NAMES}
+_ACTIVATIONS = {name: keras.activations.get("linear" if name == "identity" else name) for name in ACTIVATIONS}
 
 
 class _Fused(keras.layers.RNN):
@@ -56,7 +56,7 @@ class _Fused(keras.layers.RNN):
         if self._has_kernel() and self._fits(sequences, initial_state, valid):
             return self._fused_loop(sequences, initial_state, valid, bool(training))
         if _ON_TORCH and not sequences.is_meta:  # Keras infers shapes on the meta device
-            backends.note("Keras's own loop, because the kernels cannot express this call")
+            engine.note("Keras's own loop, because the kernels cannot express this call")
         return super().inner_loop(sequences, initial_state, mask, training)
 
     def _has_kernel(self) -> bool:

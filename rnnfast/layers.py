@@ -1,81 +1,63 @@
 """LSTM, GRU and RNN: torch's layers with a fused `forward`, and the options that torch lacks."""
 
-import inspect
 from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnfast import dispatch, options
-from rnnfast.call import Weights
-from rnnfast.module import Fused, Names
-
-_DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(options.parse).parameters.items()}
-_STEERING = ("lengths", "mask", "reset", "return_cells")
-_NORM_START = {"gain_ih": 1.0, "gain_hh": 1.0, "gain_c": 1.0, "bias_c": 0.0}
+from rnnfast import engine
+from rnnfast.engine.plan import Lengths
+from rnnfast.module import Fused
+from rnnfast.reference import Weights
 
 
 class Recurrent(Fused, nn.RNNBase):
     """What the three layers share."""
 
-    def _set_options(self, **chosen: Any) -> None:
-        self.__dict__.update(chosen, _option_names=tuple(chosen))
-        like = self.get_parameter("weight_ih_l0")
-        for names in self._fused_setup()[1]:
-            for field, name in zip(Weights._fields, names, strict=True):
-                if name and field in _NORM_START:
-                    size = self.hidden_size if field.endswith("_c") else len(like)
-                    self.register_parameter(name, nn.Parameter(like.new_full((size,), _NORM_START[field])))
+    _setting_names = ("_kind", "proj_size", "bidirectional", "batch_first", "dropout", "training")
 
-    def _weight_names(self, layer_norm: bool) -> Names:
-        bias, norm_c = self.bias, layer_norm and self._kind == "lstm"
-        present = True, True, bias, bias, layer_norm, layer_norm, norm_c, norm_c and bias, self.proj_size
-        return [
-            [
-                f"{field}_l{layer}{suffix}" if used else None
-                for field, used in zip(Weights._fields, present, strict=True)
-            ]
-            for layer in range(self.num_layers)
-            for suffix in (("", "_reverse") if self.bidirectional else ("",))
-        ]
+    def _suffixes(self) -> list[str]:
+        directions = ("", "_reverse") if self.bidirectional else ("",)
+        return [f"_l{layer}{direction}" for layer in range(self.num_layers) for direction in directions]
+
+    def _weights_have_changed(self) -> bool:
+        """As in torch, but quick to say no: its two attribute lookups per weight take as long as a small layer."""
+        own, shadows = self._parameters, self.__dict__
+        for reference, name in zip(self._flat_weight_refs, self._flat_weights_names, strict=False):
+            if reference is None or reference() is not own.get(name, self) or name in shadows:
+                return super()._weights_have_changed()
+        return False
 
     def _fused_forward(self, input: Any, hx: Any, *steering: Any) -> Any:
         if isinstance(input, Proxy):
-            return self._as_leaf(input, hx, **dict(zip(_STEERING, steering, strict=False)))
-        stack = self._fused_stack(2 if self.bidirectional else 1, self.dropout)
-        return dispatch.run(stack, input, hx, self.batch_first, *steering)
+            names = "lengths", "mask", "reset", "return_cells"
+            return self._as_leaf(input, hx, **dict(zip(names, steering, strict=False)))
+        self._update_flat_weights()  # the weights are those that torch's `forward` would read, whoever put them there
+        settings, weights = self._settings(self.bias), self._flat_weights
+        if "gain_ih" in settings.equations.parameters:
+            weights = self._with_norms(settings, weights)  # type: ignore[arg-type,assignment]
+        return engine.call(settings, weights, input, hx, *steering)  # type: ignore[arg-type]
 
     @property
     def all_weights(self) -> list[Any]:
         """As in torch, but with layer norm each entry is a `Weights`, which gives `rnnfast.functional` the gains."""
-        stack = self._fused_stack()
-        return list(stack.weights) if stack.options.cell.layer_norm else super().all_weights
+        names = self._settings(self.bias).equations.parameters
+        if "gain_ih" not in names:
+            return super().all_weights
+        return [Weights(**{name: getattr(self, name + suffix) for name in names}) for suffix in self._suffixes()]
 
     def forward(
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
         *,
-        lengths: dispatch.Lengths = None,
+        lengths: Lengths = None,
         mask: Tensor | None = None,
         reset: Tensor | None = None,
     ) -> Any:
         """As in torch. `lengths` is (B,); `mask` and `reset` are shaped like the input without its last axis."""
         return self._fused_forward(input, hx, lengths, mask, reset)
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        for name, parameter in self.named_parameters(recurse=False):
-            start = _NORM_START.get(name.rpartition("_l")[0])
-            if start is not None and "layer_norm" in self._option_names:
-                nn.init.constant_(parameter, start)
-
-    def extra_repr(self) -> str:
-        values = ((name, getattr(self, name)) for name in self._option_names)
-        return ", ".join(
-            [super().extra_repr(), *(f"{name}={value!r}" for name, value in values if value != _DEFAULTS[name])]
-        )
 
 
 class LSTM(Recurrent, nn.LSTM):
@@ -111,13 +93,14 @@ class LSTM(Recurrent, nn.LSTM):
             zoneout=zoneout,
             layer_norm=layer_norm,
         )
+        self._add_norms()
 
     def forward(  # type: ignore[override]
         self,
         input: Tensor | PackedSequence,
         hx: tuple[Tensor, Tensor] | None = None,
         *,
-        lengths: dispatch.Lengths = None,
+        lengths: Lengths = None,
         mask: Tensor | None = None,
         reset: Tensor | None = None,
         return_cells: bool = False,
@@ -161,6 +144,7 @@ class GRU(Recurrent, nn.GRU):
             zoneout=zoneout,
             layer_norm=layer_norm,
         )
+        self._add_norms()
 
 
 class RNN(Recurrent, nn.RNN):
@@ -200,6 +184,7 @@ class RNN(Recurrent, nn.RNN):
             zoneout=zoneout,
             layer_norm=layer_norm,
         )
+        self._add_norms()
 
 
 SimpleRNN = RNN

@@ -50,6 +50,10 @@ class Equations(NamedTuple):
     gate_activation: str = "sigmoid"
     reset_after: bool = True
 
+    @property
+    def states(self) -> int:
+        return 2 if self.kind == "lstm" else 1
+
     def step(
         self, x: Sequence[Tensor], states: Sequence[Tensor], parameters: Sequence[Tensor], mask: Tensor | None
     ) -> Sequence[Tensor]:

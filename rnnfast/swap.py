@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from rnnfast.cells import GRUCell, LSTMCell, RNNCell
+from rnnfast.engine import operator
 from rnnfast.layers import GRU, LSTM, RNN
 from rnnfast.module import Fused
-from rnnfast.options import TORCH_CELLS
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,6 +36,9 @@ def accelerate(model: Model) -> Model:
     for module in model.modules():
         if isinstance(module, tuple(_OURS)) and not isinstance(module, Fused):
             module.__class__ = _converted(module, _accelerated)
+            module._set_options()  # type: ignore[operator]
+            if isinstance(module, nn.RNN):
+                module.mode = module.mode  # torch goes by this, and we by the `nonlinearity` that it sets
     return model
 
 
@@ -89,8 +92,9 @@ def _new_accelerated(cls: type) -> Any:
 
 
 def _torch_class(name: str, module: Fused) -> type:
-    chosen, where = module._fused_setup()[0], f"layer {name!r}" if name else "this layer"
-    if chosen.cell not in TORCH_CELLS or any(chosen[1:]):
+    settings, where = module._settings(module.bias), f"layer {name!r}" if name else "this layer"
+    rates = settings.input_dropout, settings.recurrent_dropout, settings.weight_dropout, settings.zoneout
+    if operator.name(settings.equations) is None or any(rates):
         raise ValueError(f"torch cannot express the options of {where}: {type(module).__name__}({module.extra_repr()})")
 
     def original(cls: type) -> type:
@@ -103,7 +107,7 @@ def _torch_class(name: str, module: Fused) -> type:
 
 
 def _forget_options(module: Fused) -> None:
-    for name in (*module._option_names, "_option_names", "_cached_setup"):
+    for name in (*module._option_names, "_option_names"):
         if name != "nonlinearity":
             module.__dict__.pop(name, None)
     if isinstance(module, nn.RNN):

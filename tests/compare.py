@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
-from rnnfast import backends
+from rnnfast import engine
 from rnnfast.compare import TOLERANCES, difference
 
 
@@ -53,7 +53,7 @@ def check_layer(layer, x, hx=None, *, tolerance=None, **options):
     dtype = next(layer.parameters()).dtype
     limit = TOLERANCES[dtype if tolerance is None else tolerance]
     double = pytree.tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, (x, hx))
-    with backends.reference_only():
+    with engine.reference_only():
         expected = results(copy.deepcopy(layer).double(), *double, **options)
     actual = results(layer, x, hx, **options)
     assert actual.keys() == expected.keys()

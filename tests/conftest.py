@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from rnnfast import engine
+
 os.environ["RNNFAST_STRICT"] = "1"
 
 
@@ -17,3 +19,10 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _no_plans():
+    """A plan outlives whatever a test patched to get it."""
+    yield
+    engine.forget()

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import rnnfast
-from rnnfast import shortcut
+from rnnfast import engine
 from tests.cases import KINDS, pair
 from tests.compare import assert_same_results
 
@@ -79,7 +79,7 @@ def test_checkpointing_reproduces_every_mask(kind, reentrant):
 @pytest.mark.parametrize("suffix", ["", "Cell"])
 def test_checkpointing_a_shape_that_was_never_seen(kind, suffix, dtype):
     layer, x = getattr(rnnfast, kind + suffix)(4, 6, dtype=dtype), torch.randn(3, 4, dtype=dtype)
-    shortcut.known.clear()
+    engine.forget()
     found = gradients(layer, checkpoint(layer, x, use_reentrant=False)[0])
     torch.testing.assert_close(found, gradients(layer, layer(x)[0]), rtol=0, atol=0)
 

@@ -15,7 +15,7 @@ import rnnfast
 from benchmarks.harness.measure import measure
 from benchmarks.suites import keras_fit
 from benchmarks.suites.grids import Shape
-from rnnfast import masks
+from rnnfast.engine import masks
 from rnnfast_kernels.activations import NAMES
 from tests.compare import TOLERANCES, assert_close
 

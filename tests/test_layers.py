@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rnnfast
-from rnnfast import handover
+from rnnfast.engine import route
 from tests.cases import KINDS, pair, random_state
 from tests.compare import TOLERANCES, assert_close, assert_same_results, check_layer, results
 
@@ -148,7 +148,7 @@ def test_one_step_on_sixteen_bit_weights_goes_to_torch_unless_an_option_forbids(
 
 @pytest.mark.parametrize("gain", [0, 1])
 def test_large_bfloat16_goes_to_torch_only_with_instructions_for_it(kind, gain, monkeypatch):
-    monkeypatch.setattr(handover, "_hardware_gain", lambda _: gain)
+    monkeypatch.setattr(route, "_hardware_gain", lambda _: gain)
     layer, x = pair(kind, 400, 400, dtype=torch.bfloat16)[0], torch.randn(3, 40, 400, dtype=torch.bfloat16)
     with torch.no_grad():
         assert rnnfast.explain(layer, x).startswith("torch, because this processor" if gain else "CPU kernel")

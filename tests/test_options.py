@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import rnnfast
-from rnnfast import masks
+from rnnfast.engine import masks
 from rnnfast_kernels.activations import NAMES
 from tests.cases import KINDS, draw_case, pair, random_state
 from tests.compare import check_layer

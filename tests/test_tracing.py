@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import rnnfast
 from rnnfast import backends
-from rnnfast.call import Unsupported
+from rnnfast.backends import Unsupported
+from rnnfast.engine import ops
 from tests.cases import KINDS, draw_case
 from tests.compare import assert_same_results
 
@@ -133,7 +134,8 @@ def test_the_operator_recomputes_when_its_ticket_is_bare(declined, monkeypatch):
         raise Unsupported("declined")
 
     if declined:
-        monkeypatch.setattr(backends, "plan", decline)
+        monkeypatch.setattr(backends.load("cpu"), "programs", decline)
+        monkeypatch.setattr(ops, "_kernels", ops._kernels.__wrapped__)
     compiled = torch.compile(rnnfast.functional.gru, backend="aot_eager", fullgraph=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
         output = compiled(x, None, layer.all_weights)[0]

@@ -10,7 +10,7 @@ from benchmarks.harness.measure import Contender, Contest, Ran
 from benchmarks.harness.results import OURS, Label
 from benchmarks.suites.grids import Shape
 from benchmarks.suites.workload import explain
-from rnnfast import backends
+from rnnfast import engine
 from rnnfast.compare import Answer
 
 TITLE = "Keras fit"
@@ -60,7 +60,7 @@ class FitCase(NamedTuple):
             return {"output": output, **{f"gradient {index}": gradient for index, gradient in enumerate(gradients)}}
 
         def expected() -> Answer:
-            with backends.reference_only():  # Keras's own loop does not keep float64
+            with engine.reference_only():  # Keras's own loop does not keep float64
                 return answer(build(rnnfast.keras, "float64"))
 
         ours, theirs = build(rnnfast.keras, "float32"), build(keras.layers, "float32")

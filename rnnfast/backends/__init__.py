@@ -7,15 +7,30 @@ caller gave it, such as (B, T, I) or (I,), so a back end goes by the problem's s
 
 import functools
 import importlib
+import os
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from rnnfast_kernels.problem import Problem, Strides, Wanted
 
-BACKENDS = {"cpu": "rnnfast.backends.cpu", "cuda": "rnnfast.backends.cuda"}
+
+class Traits(NamedTuple):
+    """What the engine must know of a back end without loading it."""
+
+    module: str
+    packed: bool  # takes packed data as it is; otherwise the engine pads it
+    halves: bool  # takes 16-bit tensors; otherwise the engine widens them, and rounds the results
+    cudnn: bool  # torch's operator may be faster there, so the two are timed
+
+
+BACKENDS = {
+    "cpu": Traits("rnnfast.backends.cpu", packed=True, halves=False, cudnn=False),
+    "cuda": Traits("rnnfast.backends.cuda", packed=False, halves=True, cudnn=True),
+}
 DTYPES = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}
 
 # (inputs, outputs): fills the outputs. In training it returns new tensors that the backward pass needs, whose number,
@@ -48,9 +63,6 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
-    PACKED: bool  # takes packed data as it is; otherwise the engine pads it
-    HALVES: bool  # takes 16-bit tensors; otherwise the engine widens them, and rounds the results
-
     def conditions(self, cudnn: bool) -> Hashable:
         """The process's settings that a program depends on, such as the thread count. Read at every call.
 
@@ -67,13 +79,27 @@ class Backend(Protocol):
 class Unsupported(Exception):
     """A back end hands this call over by design. The message says why, for `explain`."""
 
+    def report(self) -> None:
+        """Called when the call falls back."""
+
 
 class KernelFailure(Unsupported):
     """A kernel that should have served this call could not be built, or failed its first-use check."""
 
+    def report(self) -> None:
+        """Under `RNNFAST_STRICT=1` it is an error, so that torch cannot pass a test in our place."""
+        if os.environ.get("RNNFAST_STRICT") == "1":
+            raise RuntimeError(f"RNNFAST_STRICT forbids falling back to torch: {self}") from self
+        _warn_once(f"rnnfast is falling back to torch: {self}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
 
 def load(device_type: str) -> Backend:
-    return _load(BACKENDS[device_type])
+    return _load(BACKENDS[device_type].module)
 
 
 _load: Callable[[str], Any] = functools.cache(importlib.import_module)

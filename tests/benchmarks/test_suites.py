@@ -9,7 +9,7 @@ from benchmarks.harness.results import OURS
 from benchmarks.suites import SUITES, forecaster, grids, layers, options, steps, variants, workload
 from benchmarks.suites.grids import Shape
 from benchmarks.suites.loop import NEED_NO_LOOP, python_loop
-from rnnfast import backends
+from rnnfast import engine
 from rnnfast.compare import MODES
 
 TINY = Shape(6, 5, 3, 4)
@@ -17,7 +17,7 @@ TINY = Shape(6, 5, 3, 4)
 
 @pytest.fixture(autouse=True)
 def _no_compilation():
-    with backends.reference_only():
+    with engine.reference_only():
         yield
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 import rnnfast
-from rnnfast import backends, reference
+from rnnfast import engine, reference
 from rnnfast_kernels.cells import NORM_EPSILON
 from rnnfast_kernels.cpu.plan import launch
 from tests.cases import KINDS, draw_case
@@ -39,7 +39,7 @@ def relaid(tensor, rng):
 
 
 def on_reference(layer, x, hx, options):
-    with backends.reference_only():
+    with engine.reference_only():
         return results(layer, x, hx, **options)
 
 
