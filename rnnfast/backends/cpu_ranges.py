@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from rnnfast.backends import DTYPES
-from rnnfast.backends.cpu import pool
+from rnnfast.backends.cpu import conditions, pool
 from rnnfast_kernels.cpu.codegen import compiler
+from rnnfast_kernels.cpu.plan import launch
 from rnnfast_kernels.cpu.stages import attention, noise
 
 _GRAIN = 1 << 15  # elements of work that repay waking a thread
@@ -48,7 +49,7 @@ def _run_attention(kernel: compiler.Kernel, *tensors: Tensor) -> None:
 
 
 def _run(kernel: compiler.Kernel, count: int, work: int, tensors: Sequence[Tensor], *scalars: float) -> None:
-    """Runs `kernel` over `count` items of `work` elements each. A tensor's rows lie along its first axis."""
-    function, frame = compiler.ranged(kernel, DTYPES[tensors[0].dtype])
+    """`kernel` takes the tensors, by their first axis, then `count` and the scalars. An item is `work` elements."""
+    groups = max(1, min(conditions(), count, count * work // _GRAIN))
     rows = [word for tensor in tensors for word in (tensor.data_ptr(), tensor.stride(0) * tensor.itemsize)]
-    pool.run(function, count, -(-_GRAIN // work), frame.pack(*rows, *scalars))
+    launch.alone(kernel, DTYPES[tensors[0].dtype], groups, pool)(0, *rows, count, *scalars)

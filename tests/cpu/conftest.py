@@ -1,42 +1,33 @@
 import numpy as np
 import pytest
-import torch
 
-from rnnfast import shortcut
 from rnnfast.backends import cpu
-from rnnfast_kernels.cpu.plan import launch
+from rnnfast_kernels.cpu.plan import launch, stack
 from tests.cpu.fences import Fences
-
-
-def forget_plans():
-    cpu._plan.cache_clear()
-    shortcut.known.clear()
 
 
 @pytest.fixture
 def fences(monkeypatch):
-    """Fences all scratch memory, and every tensor that the back end allocates."""
+    """Fences the scratch memory and the tape."""
     fences = Fences()
 
     def scratch(size):
         memory, barriers = fences.bytes(size), np.zeros(launch.BARRIER_BYTES // 8, np.int64)
-        return (memory, barriers), memory.ctypes.data, barriers.ctypes.data
+        return launch._Scratch(size, memory.ctypes.data, barriers.ctypes.data, (memory, barriers))
 
-    monkeypatch.setattr(launch, "_scratch", scratch)
-    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
-        monkeypatch.setattr(owner, name, fences.around(getattr(owner, name)))
+    monkeypatch.setattr(launch, "_kept", launch._Kept())
+    monkeypatch.setattr(launch, "_more_scratch", scratch)
+    monkeypatch.setattr(cpu, "empty_cpu", fences.around(cpu.empty_cpu))
     yield fences
     fences.check()
 
 
 @pytest.fixture
 def force(monkeypatch, threads):
-    """Makes the planner return the partition of `choose(problem)`, on a given number of threads."""
+    """Makes new programs take the partition of `choose(problem)`, on a given number of threads."""
 
     def apply(choose, count=2):
-        monkeypatch.setattr(launch, "partition", lambda problem, _: choose(problem))
+        monkeypatch.setattr(stack, "partition", lambda problem, _: choose(problem))
         threads(count)
-        forget_plans()
 
-    yield apply
-    forget_plans()
+    return apply

@@ -73,7 +73,7 @@ def test_memory_and_compiled_code_stay_flat_as_shapes_vary():
     def train(count):
         for _ in range(count):
             layer(torch.randn(rng.randint(1, 40), rng.randint(1, 24), 4))[0].sum().backward()
-        return psutil.Process().memory_info().rss, len(compiler._engines)
+        return psutil.Process().memory_info().rss, len(compiler._loaded)
 
     (memory, kernels), (memory_after, kernels_after) = train(3_000), train(7_000)
     assert memory_after - memory < 4 << 20

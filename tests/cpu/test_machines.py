@@ -51,15 +51,18 @@ NEON = """
 from llvmlite import binding as llvm
 from rnnfast_kernels.cpu.codegen import host
 host.REGISTERS = 32
+from rnnfast_kernels.cell.graph import Value, apply
 from rnnfast_kernels.cpu.codegen import compiler
-from rnnfast_kernels.cpu.stages import cell, products
-from rnnfast_kernels.problem import Cell
+from rnnfast_kernels.cpu.codegen.pointwise import Access, Function, Move, Port, stage_module
+from rnnfast_kernels.cpu.stages import products
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1", opt=3)
-for kernel in (products.multiply, cell.forward(Cell("lstm"), False)):
-    module = compiler.stage_module(kernel, "float32")
+x, names = Value("port", detail=(0, 0)), ("tanh", "sigmoid", "exp", "log", "erf")
+stores = tuple(Move(0, gate, apply(name, x)) for gate, name in enumerate(names))
+function = Function((Port(Access.DENSE, len(names)),), (), stores)
+for module in (compiler.stage_module(products.multiply, "float32"), stage_module(function, "float32")):
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     print(machine.emit_assembly(module).count("fmla\\tv"))
 """
@@ -103,6 +106,6 @@ def test_older_processors_share_the_cache_but_not_its_code(name, features, bits)
 
 @x86
 def test_the_vector_code_compiles_for_neon():
-    product, cell = map(int, finish(start(NEON, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")).split())
+    product, pointwise = map(int, finish(start(NEON, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")).split())
     assert product >= 24  # the largest tile
-    assert cell >= 5 * 4  # a polynomial for each activation
+    assert pointwise >= 5 * 4  # a polynomial for each function

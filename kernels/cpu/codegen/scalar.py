@@ -63,18 +63,22 @@ def write_words(_: Any, address: Any, words: Any) -> Any:
     return types.none(types.int64, types.UniTuple(types.int64, len(words))), lower
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def stack_words(_: Any, count: Any) -> Any:
-    """The address of room for a constant number of words, valid until the caller returns."""
-    room = ir.ArrayType(I64, count.literal_value)
-    return _operation(types.int64, lambda b, _: b.ptrtoint(cgutils.alloca_once(b, room), I64), count)
+    """The address of room for some words, valid until the caller returns."""
+    return _operation(types.int64, lambda b, size: b.ptrtoint(b.alloca(I64, size), I64), count)
 
 
 @intrinsic
-def call(_: Any, function: Any, argument: Any) -> Any:
-    """Calls the native `void function(int64)` at an address."""
-    kind = ir.FunctionType(ir.VoidType(), [I64])
-    return _operation(types.none, lambda b, at, value: b.call(_at(b, at, kind), [value]), function, argument)
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Calls the C function at an address with a tuple of integers."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        builder.call(_at(builder, values[0], kind), cgutils.unpack_tuple(builder, values[1]))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.UniTuple(types.int64, len(arguments))), lower
 
 
 @intrinsic

@@ -1,6 +1,6 @@
 """Explicit SIMD for Numba: a vector type, and rows of memory that load and store it.
 
-`Vector` supports + - * / and abs, and broadcasts scalars. `Rows` is an address and a row stride::
+`Vector` supports + - * /, and broadcasts scalars. `Rows` is an address and a row stride::
 
     rows[r, column]          # the vector that starts at an element; assignable
     rows[r, column, count]   # the same, touching only the first `count` lanes; the others read as zero
@@ -180,11 +180,6 @@ for _name, _operators in {
         primitive(VectorType, as_operator=_operator)(lambda e, a, b, name=_name: getattr(e, name)(a, b, flags=FUSE))
 
 
-@primitive(VectorType, as_operator=abs)
-def _abs(e: Emitter, x: Any) -> Any:
-    return e.intrinsic("fabs", e.type, x)
-
-
 @primitive(types.boolean, as_operator=bool, on=RowsType)
 def _present(e: Emitter, rows: Any) -> Any:
     return e.icmp_signed("!=", e.extract_value(rows, 0), I64(0))
@@ -208,6 +203,12 @@ def _store(e: Emitter, rows: Any, index: Any, value: Any) -> Any:
 def element(e: Emitter, rows: Any, r: Any, column: Any) -> Any:
     """One element, in every lane."""
     return e.splat(e.read(e.pointer(rows, r, column), of=e.type.element))
+
+
+@primitive(types.none)
+def set_element(e: Emitter, rows: Any, r: Any, column: Any, x: Any) -> None:
+    """Stores the first lane."""
+    e.write(e.pointer(rows, r, column), e.extract_element(x, I32(0)))
 
 
 @primitive(types.none)

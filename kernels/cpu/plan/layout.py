@@ -1,143 +1,226 @@
-"""What the forward and the backward schedule agree on: a layer's links, its states and the record of a step."""
+"""Where a layer's values lie: on the tape, in scratch memory or in the caller's tensors."""
 
+import enum
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ...problem import Problem
+from ... import noise
+from ...cell import graph
+from ...cell.graph import Value
+from ...cell.step import Link, Part
+from ...problem import SKIP, Problem
+from ..codegen import pointwise
 from ..codegen.host import VECTOR_BYTES
-from ..runtime import operands, records
+from ..codegen.pointwise import Access, Function, Move, Port
+from ..runtime import records
 from ..runtime.records import View
+from . import equations
+from .equations import Phase, Store
 from .partition import Partition
-from .program import ABSENT, Arena
+from .program import ABSENT, Arena, Draft, Stages, real
+
+Key = tuple[str, int]  # a name without its gate
 
 
-class Link(NamedTuple):
-    """An operation on whole rows: `norm(source @ weight.T) * gain + bias`, with any of the three parameters absent."""
-
-    depth: int  # the width of the source
-    units: int
-    gates: int
-    weight: View
-    gain: View
-    bias: View
-    normal: View  # on the tape, for the norm's backward pass
-    scale: View
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.units, self.gates
+class Role(enum.Enum):
+    SEQUENCE = enum.auto()
+    FIRST = enum.auto()  # state
+    PARAMETER = enum.auto()
+    OUTPUT = enum.auto()
+    LAST = enum.auto()
+    FLAGS = enum.auto()
+    STARTS = enum.auto()
+    MASK = enum.auto()
+    SEEDS = enum.auto()
 
 
-class State(NamedTuple):
-    """h or c."""
+class Tensor(NamedTuple):
+    """An operand of a layer, which the stack finds for it."""
 
-    width: int
-    tape: View  # as it enters the step
-    first: View  # the caller's tensors
-    last: View
-    output: View
-    seeds: View
-    emitted: bool  # a stage after the cell's finishes it and writes its output
-
-    @property
-    def next(self) -> View:
-        return self.tape._replace(slot=1)
+    role: Role
+    number: int = 0
+    gradient: bool = False
 
 
-class Layout:
-    """Views of a layer's operands and of its tape."""
+class Place(NamedTuple):
+    view: View
+    access: Access = Access.PADDED
+    gates: int = 1
+
+
+class Layout(Draft):
+    """A draft of a pass over one layer, with a place for each name that both passes know."""
 
     def __init__(self, problem: Problem, partition: Partition) -> None:
-        cell, hidden = problem.cell, problem.hidden
-        width = problem.projection or hidden
-        self.problem = problem
+        super().__init__(problem.dtype, partition)
+        self.problem, self.cell = problem, problem.cell
         self.itemsize = np.dtype(problem.dtype).itemsize
         self.lanes = VECTOR_BYTES // self.itemsize
         self.rows = -(-problem.batch // partition.blocks)
-        self.resets = problem.flags and not problem.packed
-        self._tape, self._team = Arena(records.TAPE), partition.team
-
-        self.feed_scale = self._state(operands.FEED_SCALE, width)
-
-        self.h = State(
-            width,
-            self._taped(width, narrow=not problem.projection),
-            self._state(operands.FIRST_H, width),
-            self._state(operands.LAST_H, width),
-            operands.Y,
-            View(records.STATE, 0, 4 * hidden, operands.H_SEEDS),
-            problem.zoneout or problem.projection > 0,
-        )
-        self.states = [self.h]
-        # Stands in for an argument that the cell does not use, and is valid to read.
-        self.unused = self.c = self.mixed = self.h.tape
-        if cell.has_c:
-            self.unused = self.c = self.mixed = self._taped(hidden, private=True, narrow=True)
-            first, last = self._state(operands.FIRST_C, hidden), self._state(operands.LAST_C, hidden)
-            seeds = self.h.seeds._replace(slot=operands.C_SEEDS)
-            self.states.append(
-                State(hidden, self.c, first, last, operands.CELLS, seeds, problem.zoneout or problem.cells)
-            )
-        self.cell_h = self.unused if problem.projection else self.h.tape
-
-        self.feed = self._taped(width) if problem.feed_scale else self.h.tape
-        self.unprojected = self._taped(hidden) if problem.projection else self.h.next
-        if not problem.training:
-            self.saved = ABSENT
-        elif cell.kind == "rnn" and not self.resets and not problem.zoneout:
-            self.saved = self.h.next
-        else:
-            self.saved = self._taped(hidden, cell.saved, private=True, narrow=True)
-
-        self.input = self._link(
-            problem.inputs, hidden, cell.gates, operands.WEIGHT_IH, operands.GAIN_IH, operands.BIAS_IH
-        )
-        self.recurrent = self._link(
-            width, hidden, cell.recurrent_gates, operands.WEIGHT_HH, operands.GAIN_HH, operands.BIAS_HH
-        )
-        self.projection = self._link(hidden, width, 1, operands.WEIGHT_HR, None, None) if problem.projection else None
-        self.middle = None
-        if cell.two_phase:
-            # Only a weight's gradient needs `inner` again.
-            self.inner, self.mixed = ABSENT if cell.has_c else self._taped(hidden), self._taped(hidden)
-            if cell.has_c:
-                self.middle = self._link(hidden, hidden, 1, None, operands.GAIN_C, operands.BIAS_C)
-            else:
-                self.middle = self._link(
-                    hidden, hidden, 1, operands.WEIGHT_HH, operands.GAIN_HH, operands.BIAS_HH, row=2 * hidden
-                )
+        self.flags = self.operand(Tensor(Role.FLAGS)) if problem.flags else ABSENT
+        self.starts = self.operand(Tensor(Role.STARTS)) if problem.packed else ABSENT
+        self.places: dict[Key, Place] = {}
+        self._tape = Arena(records.TAPE)
+        self._place_tape()
+        self._place_operands()
         self.record_bytes = self._tape.size
+        self.scratch = Arena(records.SCRATCH, 0 if problem.training else 2 * self.record_bytes)
 
-    def vectors(self, units: int, gates: int = 1) -> int:
-        return -(-units // self.lanes) * gates
+    def _place_tape(self) -> None:
+        """A link's source is there also in inference, where taking turns saves the team a barrier at each step."""
+        problem, places = self.problem, self.places
+        read_whole = {equations.bare_state(problem, link) for link in self.cell.links}
+        for k in range(self.cell.states):
+            state = places["state", k] = self._taped(problem.state_width(k), private=k not in read_whole)
+            places["next", k] = state._replace(view=state.view._replace(slot=1))
+        for key, units, gates in self.written(equations.forward(equations.sizeless(problem)).phases):
+            if key[0] in ("source", "saved"):
+                places[key] = self._taped(units, gates, private=key[0] == "saved")
+            elif key[0] == "normal":
+                places[key] = Place(self._allot(self._tape, self.rows, units, gates, False), gates=gates)
+        for k, link in enumerate(self.cell.links):
+            if link.gain:
+                places["moments", k] = Place(self._tape.narrow_rows(self.rows, self.itemsize, 2), Access.ROW, 2)
 
-    def allot(self, arena: Arena, rows: int, units: int, gates: int, private: bool) -> View:
-        """`private` rows are ones of which no member ever needs more than its own units."""
-        return arena.rows(rows, self.vectors(units), gates, self._team if private else 1)
+    def _place_operands(self) -> None:
+        problem, places = self.problem, self.places
+        for k, link in enumerate(self.cell.links):
+            for kind, part in (("gain", link.gain), ("bias", link.bias)):
+                if part:
+                    places[kind, k] = Place(self.parameter(part, problem.units(link)), Access.DENSE, link.gates)
+            if link.is_input and not link.weight:
+                places["linked", k] = self.dense(Role.SEQUENCE, link.source.detail[0], gates=link.gates)
+        for parameter in self.cell.vectors:
+            places["vector", parameter] = self.dense(Role.PARAMETER, parameter)
+        if problem.recurrent_dropout:
+            places["mask", 0] = self.dense(Role.MASK)
+        if problem.seeded:
+            places["threshold", 0] = Place(real(round(problem.zoneout * 2**noise.BITS)), Access.NUMBER)
+            for k in range(self.cell.states):
+                places["draw", k] = Place(self.operand(Tensor(Role.SEEDS, k)), Access.SEEDS)
+        for index, chance in enumerate((problem.zoneout, 1 - problem.zoneout)):
+            places["chance", index] = Place(real(chance), Access.NUMBER)
 
-    def _taped(self, units: int, gates: int = 1, *, private: bool = False, narrow: bool = False) -> View:
-        """Padding to a vector would make most of a small layer's tape, so what may be `narrow` has none."""
-        if narrow and units < self.lanes:
-            return self._tape.narrow_rows(self.rows, units * self.itemsize, gates)
-        return self.allot(self._tape, self.rows, units, gates, private)
+    def written(self, phases: Iterable[Sequence[Phase]]) -> list[tuple[Key, int, int]]:
+        """What some phases store, with its units and gates."""
+        stores = [(target, phase) for group in phases for phase in group for target, _ in phase.stores]
+        stores.sort(key=lambda store: _gate(store[0]))
+        shapes = {_key(target): (self.width(phase), _gate(target) + 1) for target, phase in stores}
+        return [(key, units, gates) for key, (units, gates) in shapes.items()]
 
-    def _state(self, slot: int, width: int) -> View:
-        return View(records.STATE, 0, width * self.itemsize, slot)
+    def width(self, phase: Phase) -> int:
+        return self.problem.projection if phase.projected else self.problem.hidden
 
-    def _link(
-        self, depth: int, units: int, gates: int, weight: int | None, gain: int | None, bias: int | None, row: int = 0
-    ) -> Link:
-        """A link whose parameters start at `row` of the caller's."""
+    def source(self, link: Link) -> Place:
+        """Of a link inside the step."""
+        state = equations.bare_state(self.problem, link)
+        return self.places[
+            ("source", equations.source_number(self.problem, link)) if state is None else ("state", state)
+        ]
 
-        def parameter(index: int | None, width: int) -> View:
-            stride = width * self.itemsize
-            return ABSENT if index is None else View(records.PARAMETER, row * stride, stride, index)
+    def dense(self, role: Role, number: int = 0, *, gates: int = 1) -> Place:
+        return Place(self.operand(Tensor(role, number)), Access.DENSE, gates)
 
-        gain = gain if self.problem.cell.layer_norm else None
-        bias = bias if self.problem.bias else None
-        taped = gain is not None and self.problem.training
-        normal, scale = (self._taped(units, gates), self._taped(1)) if taped else (ABSENT, ABSENT)
-        return Link(
-            depth, units, gates, parameter(weight, depth), parameter(gain, 1), parameter(bias, 1), normal, scale
+    def gradient(self, role: Role, number: int, *, gates: int = 1) -> Place:
+        """The caller's gradient of a tensor, which may be absent."""
+        return Place(self.operand(Tensor(role, number, gradient=True)), Access.OPTIONAL, gates)
+
+    def parameter(self, part: Part, units: int, depth: int | None = None, *, gradient: bool = False) -> View:
+        """Rows of `depth` elements or, without that, one row that every batch row reads."""
+        row = (depth or 1) * self.itemsize
+        return self.operand(
+            Tensor(Role.PARAMETER, part.parameter, gradient), part.gate * units * row, row if depth else 0
         )
+
+    def vectors(self, units: int) -> int:
+        return -(-units // self.lanes)
+
+    def _allot(self, arena: Arena, rows: int, units: int, gates: int, private: bool) -> View:
+        """`private` rows are ones of which no member ever needs more than its own units."""
+        return arena.rows(rows, self.vectors(units), gates, self.partition.team if private else 1)
+
+    def _taped(self, units: int, gates: int = 1, *, private: bool) -> Place:
+        if units < self.lanes:  # padding would make most of a small layer's tape
+            return Place(self._tape.narrow_rows(self.rows, units * self.itemsize, gates), Access.NARROW, gates)
+        return Place(self._allot(self._tape, self.rows, units, gates, private), gates=gates)
+
+    def step_rows(self, units: int, gates: int = 1, *, private: bool = True) -> Place:
+        return Place(self._allot(self.scratch, self.rows, units, gates, private), gates=gates)
+
+    def chunk_rows(self, units: int, gates: int = 1, *, private: bool = False) -> Place:
+        view = self._allot(self.scratch, self.rows * self.partition.chunk_steps, units, gates, private)
+        return Place(view._replace(space=records.CHUNK), gates=gates)
+
+    def one_row(self, vectors: int) -> View:
+        """Memory that every batch row shares."""
+        return self.scratch.rows(1, vectors)._replace(stride=0)
+
+    def compute(
+        self,
+        stages: Stages,
+        units: int,
+        stores: Sequence[Store],
+        flagged: Sequence[Store] | None = None,
+        flag: int = SKIP,
+        *,
+        places: dict[Key, Place] | None = None,
+        scope: int | None = None,
+    ) -> None:
+        """Adds a pointwise stage. If there are flags, a row with `flag` gets the `flagged` stores instead."""
+        flagged, flag = (flagged, flag) if flagged is not None and self.problem.flags else ((), 0)
+        used = {key: (places or self.places)[key] for key in _keys((*stores, *flagged))}
+        ports = tuple((key, Port(place.access, place.gates)) for key, place in used.items())
+        address = _stage(ports, tuple(stores), flag, tuple(flagged), self.dtype)
+        stages.run(address, *(place.view for place in used.values()), units, self.flags, scope=scope)
+
+    def copy(
+        self,
+        stages: Stages,
+        units: int,
+        pairs: Sequence[tuple[Place | None, Place]],
+        *,
+        skips: bool = False,
+        scope: int | None = None,
+    ) -> None:
+        """Copies each (source, target), with None as zero. If it `skips`, the rows that are skipped become zero."""
+        places: dict[Key, Place] = {}
+        stores = []
+        for n, (source, target) in enumerate(pairs):
+            places |= {("from", n): source or target, ("to", n): target}
+            stores += [
+                (equations.name("to", n, gate), equations.name("from", n, gate) if source else graph.ZERO)
+                for gate in range(target.gates)
+            ]
+        zeros = [(target, graph.ZERO) for target, _ in stores] if skips else None
+        self.compute(stages, units, stores, zeros, places=places, scope=scope)
+
+
+def _key(name: Value) -> Key:
+    return name.operation, name.detail[0]
+
+
+def _gate(name: Value) -> int:
+    return name.detail[1] if len(name.detail) > 1 else 0
+
+
+@functools.cache
+def _keys(stores: tuple[Store, ...]) -> list[Key]:
+    return [_key(name) for name in graph.leaves(value for store in stores for value in store)]
+
+
+@functools.cache
+def _stage(
+    ports: tuple[tuple[Key, Port], ...], stores: tuple[Store, ...], flag: int, flagged: tuple[Store, ...], dtype: str
+) -> int:
+    numbers = {key: number for number, (key, _) in enumerate(ports)}
+
+    def moves(pairs: Iterable[Store]) -> tuple[Move, ...]:
+        return tuple(Move(numbers[_key(name)], _gate(name), value) for name, value in pairs)
+
+    loads = moves((leaf, leaf) for leaf in graph.leaves(value for _, value in (*stores, *flagged)))
+    return pointwise.stage(
+        Function(tuple(port for _, port in ports), loads, moves(stores), flag, moves(flagged)), dtype
+    )

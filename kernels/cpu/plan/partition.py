@@ -1,5 +1,6 @@
 """How a layer's work is divided among threads: a pure function of its sizes and the host's."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -38,14 +39,11 @@ class Partition(NamedTuple):
 def partition(problem: Problem, threads: int) -> Partition:
     """The cheapest division by `cycles`."""
     each = max(1, threads // problem.directions)
-    unit_blocks = _vectors(problem, problem.projection or problem.hidden)
-    weight_bytes = (
-        VECTOR_BYTES * _vectors(problem, problem.hidden) * problem.cell.gates * (problem.inputs + problem.hidden)
-    )
+    work = _work(problem)
+    weight_bytes = max(1, VECTOR_BYTES * work.blocks * (work.recurrent + work.inputs))
+    largest = min(each, -(-(problem.projection or problem.hidden) // _lanes(problem)), largest_team(problem))
     most_groups = min(problem.batch, max(2, each * COPY_BYTES // weight_bytes))
-    divisions = [(1, 1)] + [
-        (min(each // size, most_groups), size) for size in range(1, min(each, unit_blocks, LARGEST_TEAM) + 1)
-    ]
+    divisions = [(1, 1)] + [(min(each // size, most_groups), size) for size in range(1, largest + 1)]
     groups, size = min(divisions, key=lambda division: cycles(problem, *division) + FORK * (division != (1, 1)))
     threaded = groups * size > 1 or (min(threads, problem.directions) > 1 and cycles(problem, 1, 1) > FORK)
     blocks = groups * -(-problem.batch // (groups * BLOCK_ROWS))
@@ -59,8 +57,9 @@ def partition(problem: Problem, threads: int) -> Partition:
 def cycles(problem: Problem, groups: int, size: int) -> float:
     """Estimates one direction's forward pass on `groups` teams of `size`. The backward pass scales alike."""
     rows = -(-problem.batch // groups)
-    unit_blocks = -(-_vectors(problem, problem.hidden) // size)
-    recurrent, inputs = (unit_blocks * problem.cell.gates * depth for depth in (problem.hidden, problem.inputs))
+    work = _work(problem)
+    unit_blocks = -(-work.blocks // size)
+    recurrent, inputs = unit_blocks * work.recurrent, unit_blocks * work.inputs
     # What else passes through the cache leaves about three quarters of it to the recurrent weights.
     missing = min(1.0, max(0.0, 2 * recurrent * VECTOR_BYTES / L2_BYTES - 1.5))
     streaming = recurrent * (L2_VECTOR + missing * (L3_VECTOR - L2_VECTOR))
@@ -68,8 +67,7 @@ def cycles(problem: Problem, groups: int, size: int) -> float:
         inputs / 2 + unit_blocks * POINTWISE
     )
     if size > 1:
-        meetings = 1 + 2 * problem.cell.layer_norm + 2 * problem.cell.two_phase + (problem.projection > 0)
-        step += meetings * (BARRIER + SHARED_VECTOR * rows * unit_blocks * (size - 1))
+        step += work.meetings * (BARRIER + SHARED_VECTOR * rows * unit_blocks * (size - 1))
     packing = PACK_VECTOR * (recurrent + inputs) * (groups > 1 or problem.steps * rows > UNPACKED_ROWS)
     return problem.steps * step + packing
 
@@ -79,5 +77,34 @@ def patience(problem: Problem, division: Partition) -> int:
     return 20_000 + int(4 * cycles(problem, division.groups, division.team)) // SPIN
 
 
-def _vectors(problem: Problem, units: int) -> int:
-    return -(-units * np.dtype(problem.dtype).itemsize // VECTOR_BYTES)
+def largest_team(problem: Problem) -> int:
+    """Heads that share vectors would need further barriers, so they get no team."""
+    lanes, links = _lanes(problem), [link for link in problem.cell.links if link.heads > 1]
+    sizes = [size // link.heads for link in links for size in (problem.units(link), problem.width(link.source))]
+    return 1 if any(size % lanes for size in sizes) else LARGEST_TEAM
+
+
+class _Work(NamedTuple):
+    blocks: int  # vectors of hidden units
+    recurrent: int  # vectors of weights that a step reads for each of them
+    inputs: int
+    meetings: int  # of a team, in a step
+
+
+@functools.lru_cache(maxsize=64)
+def _work(problem: Problem) -> _Work:
+    lanes, cell = _lanes(problem), problem.cell
+    blocks, weights, meetings = -(-problem.hidden // lanes), [], 0
+    for numbers in cell.rounds:
+        links = [cell.links[k] for k in numbers]
+        products = [link for link in links if link.weight]
+        weights.append(
+            sum(-(-problem.units(p) // p.heads // lanes) * p.gates * problem.width(p.source) for p in products)
+        )
+        if not links[0].is_input:
+            meetings += bool(products) + 2 * any(link.gain for link in links)
+    return _Work(blocks, sum(weights[1:]) // blocks, weights[0] // blocks, meetings)
+
+
+def _lanes(problem: Problem) -> int:
+    return VECTOR_BYTES // np.dtype(problem.dtype).itemsize

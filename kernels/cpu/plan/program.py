@@ -1,17 +1,31 @@
 """Writes programs for the time loop: lays out their memory, compiles their stages and encodes the records."""
 
 import array
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
-from ...problem import Problem
 from ..codegen import compiler
 from ..codegen.host import LINE_BYTES, VECTOR_BYTES
-from ..codegen.scalar import WORD
-from ..runtime import operands, records
+from ..runtime import records
 from ..runtime.records import Section, Stage, View
 from .partition import Partition
 
 ABSENT = View(records.CONSTANT, 0)
+
+
+class Words:
+    """Records in memory. This object keeps them alive, and what they `refer` to."""
+
+    def __init__(self, items: Iterable[Sequence[int]], refer: object = None) -> None:
+        self._refer = refer
+        self._words = array.array("q", itertools.chain.from_iterable(items))
+        self.address = self._words.buffer_info()[0]
+
+
+def real(number: float) -> View:
+    """A floating-point argument."""
+    return View(records.CONSTANT, array.array("q", array.array("d", [number]).tobytes())[0])
 
 
 class Arena:
@@ -47,81 +61,78 @@ class Arena:
 class Stages:
     """One section of a program. `scope` says which rows its stages cover by default."""
 
-    def __init__(self, dtype: str, team: int, *, per_step: bool, scope: int) -> None:
-        self.dtype, self.team, self.per_step, self.scope = dtype, team, per_step, scope
-        self.stages: list[list[int]] = []
+    def __init__(self, draft: "Draft", scope: int, per_step: bool = False) -> None:
+        self._draft, self.scope, self.per_step = draft, scope, per_step
+        self.stages: list[Stage] = []
 
-    def run(self, kernel: Any, *arguments: View | int, all_rows: bool = False) -> None:
-        """Adds a call. `kernel` is a stage kernel, or a tuple of its builder and that builder's settings."""
-        function, *settings = kernel if isinstance(kernel, tuple) else (kernel,)
-        address = compiler.stage(function, self.dtype, *settings)
-        words = list(Stage(address, records.ALL if all_rows else self.scope, len(arguments)))
-        for argument in arguments:
-            words += argument if isinstance(argument, View) else View(records.CONSTANT, argument)
-        self.stages.append(words)
+    def run(self, kernel: compiler.Kernel | int, *arguments: View | int, scope: int | None = None) -> None:
+        """Adds a call of a stage kernel, or of the compiled stage at an address."""
+        address = kernel if isinstance(kernel, int) else compiler.stage(kernel, self._draft.dtype)
+        self.stages.append(Stage(address, self.scope if scope is None else scope, len(self._draft.views)))
+        self._draft.views += [item if isinstance(item, View) else View(records.CONSTANT, item) for item in arguments]
 
     def meet(self) -> None:
         """Adds a barrier, for before a stage that reads what other members wrote or overwrites what they read."""
-        barrier = list(Stage(0, 0, 0))
-        if self.team > 1 and self.stages[-1:] != [barrier]:
-            self.stages.append(barrier)
+        if self._draft.partition.team > 1 and (not self.stages or self.stages[-1].function):
+            self.stages.append(Stage(0, 0, 0))
 
-    def words(self) -> list[int]:
-        header = Section(self.per_step, len(self.stages))
-        return [word for record in (header, *self.stages) for word in record] if self.stages else []
+    @property
+    def meets(self) -> bool:
+        return not all(stage.function for stage in self.stages)
+
+    def records(self) -> list[Sequence[int]]:
+        return [Section(self.per_step, len(self.stages)), *self.stages] if self.stages else []
 
 
 class Program(NamedTuple):
-    """An encoded program, and the scratch memory that each group needs to run it."""
+    """An encoded program."""
 
-    words: array.array
-    address: int
-    group_bytes: int
+    words: Words
+    operands: tuple[Hashable, ...]  # what each row of its table must stand for
+    group_bytes: int  # of scratch memory
 
 
 class Draft:
     """The sections of a program, in the order in which the time loop nests them."""
 
-    def __init__(self, problem: Problem, partition: Partition) -> None:
-        def section(scope: int, per_step: bool = False) -> Stages:
-            return Stages(problem.dtype, partition.team, per_step=per_step, scope=scope)
+    def __init__(self, dtype: str, partition: Partition) -> None:
+        self.dtype, self.partition = dtype, partition
+        self.flags = self.starts = ABSENT
+        self.views = [ABSENT, ABSENT]  # room for those two
+        self.operands: dict[Hashable, int] = {}
 
-        self.problem, self.partition = problem, partition
-        self.setup = section(records.ALL)
-        self.block_start = section(records.ALL)
-        self.gather = section(records.LIVE, per_step=True)
-        self.chunk_start = section(records.WHOLE_CHUNK)
-        self.step = section(records.LIVE, per_step=True)
-        self.chunk_end = section(records.WHOLE_CHUNK)
-        self.scatter = section(records.LIVE, per_step=True)
-        self.block_end = section(records.ALL)
+        self.setup = Stages(self, records.ONE)
+        self.block_start = Stages(self, records.ALL)
+        self.gather = Stages(self, records.LIVE, per_step=True)
+        self.chunk_start = Stages(self, records.WHOLE_CHUNK)
+        self.step = Stages(self, records.LIVE, per_step=True)
+        self.chunk_end = Stages(self, records.WHOLE_CHUNK)
+        self.scatter = Stages(self, records.LIVE, per_step=True)
+        self.block_end = Stages(self, records.ALL)
 
-    def encode(self, *, backward: bool, record_bytes: int, group_bytes: int) -> Program:
-        problem, partition = self.problem, self.partition
+    def operand(self, key: Hashable, offset: int = 0, stride: int = 0) -> View:
+        """A view of a tensor that each pass names in its table."""
+        return View(records.OPERAND, offset, stride, self.operands.setdefault(key, len(self.operands)))
+
+    def encode(
+        self,
+        batch: int,
+        *,
+        interleave: bool = False,
+        backward: bool = False,
+        taped: bool = False,
+        record_bytes: int = 0,
+        group_bytes: int = 0,
+    ) -> Program:
+        division, views = self.partition, Words([self.flags, self.starts, *self.views[2:]])
         per_chunk = (self.gather, self.chunk_start, self.step, self.chunk_end, self.scatter)
         lists = [
-            [*(word for section in sections for word in section.words()), *Section(0, 0)]
+            Words([*(record for section in sections for record in section.records()), Section(0, 0)])
             for sections in ((self.setup,), (self.block_start,), per_chunk, (self.block_end,))
         ]
-        header = len(records.Program._fields)
-        words = array.array("q", [0] * header + [*operands.FLAGS] + [word for part in lists for word in part])
-        address = words.buffer_info()[0]
-        starts = [address + WORD * (header + len(View._fields) + sum(map(len, lists[:index]))) for index in range(4)]
-        words[:header] = array.array(
-            "q",
-            records.Program(
-                problem.batch,
-                partition.groups,
-                partition.team,
-                partition.blocks if self.step.stages else 0,
-                problem.packed,
-                partition.chunk_steps,
-                backward,
-                problem.training,
-                record_bytes,
-                group_bytes,
-                address + WORD * header if problem.flags else 0,
-                *starts,
-            ),
+        header = records.Program(
+            *(batch, division.groups, division.team, division.blocks, interleave, division.chunk_steps),
+            *(backward, taped, record_bytes, group_bytes, len(self.views), views.address),
+            *(words.address for words in lists),
         )
-        return Program(words, address, group_bytes)
+        return Program(Words([header], (views, lists)), tuple(self.operands), group_bytes)

@@ -1,4 +1,8 @@
-"""The records that Python writes and the time loop reads. Every field is one 64-bit word; sizes are in bytes."""
+"""The records that Python writes and native code reads. Every field is one 64-bit word; sizes are in bytes.
+
+A `Launch` is one call. It lists passes, each of which runs a `Program` on a table of operands. A program is made of
+sections, a section of stages, and a stage's arguments are views.
+"""
 
 from typing import NamedTuple
 
@@ -7,19 +11,14 @@ CONSTANT = 0  # nowhere: `offset` is the value
 SCRATCH = 1  # the group's scratch memory
 CHUNK = 2  # the same, in a buffer that lists the live rows of each step of the chunk in turn
 TAPE = 3  # the record of this step; `slot` 1 means the next step's
-SEQUENCE = 4  # a caller's (D, T, B, ...) tensor: its address is operand `slot`, its three strides start at `stride`
-STATE = 5  # a caller's dense (D, B, ...) tensor, whose address is operand `slot`
-PARAMETER = 6  # a caller's tensor for this direction, whose address is operand `slot + direction * PARAMETERS`
-OPERAND = 7  # nowhere: operand `slot` is the value
-PADDED = 8  # a SEQUENCE that has every row even when the others are packed
-
-PARAMETERS = 9  # weight_ih, weight_hh, bias_ih, bias_hh, gain_ih, gain_hh, gain_c, bias_c, weight_hr
-MOST_ARGUMENTS = 16
+OPERAND = 4  # this direction's operand number `slot`
+GIVEN = 5  # the value is the launch's word number `slot`, and the stride is the word after it
 
 # Which rows a Stage covers.
 LIVE = 0  # the block's, up to the last that is not skipped at this step
 ALL = 1  # the block's
 WHOLE_CHUNK = 2  # the live rows of all the chunk's steps
+ONE = 3
 
 
 class View(NamedTuple):
@@ -33,11 +32,11 @@ class View(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A call of a stage kernel, followed in memory by its views. A null function is the team's barrier."""
+    """A call of a stage kernel. A null function is the team's barrier."""
 
     function: int
     scope: int
-    arguments: int
+    views: int  # the number of its first
 
 
 class Section(NamedTuple):
@@ -48,7 +47,7 @@ class Section(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A pass over one layer. The last four fields are addresses of lists of sections, which a null section ends."""
+    """Takes one layer through a sequence of any length, in either direction."""
 
     batch: int
     groups: int  # per direction; groups share no memory
@@ -60,29 +59,46 @@ class Program(NamedTuple):
     taped: int  # every step keeps its record; otherwise two records take turns
     record_bytes: int
     group_bytes: int
-    flags: int  # address of the View of the flags
+    view_count: int
+    views: int  # the first two are the flags, and the packed row at which each step starts
+    # Lists of sections, which a null section ends.
     per_group: int
     block_start: int
     per_chunk: int
     block_end: int
 
 
-class Launch(NamedTuple):
-    """One run of a program, followed in memory by its operands."""
+class Operand(NamedTuple):
+    """One direction's part of a tensor. It is absent if its word is null."""
 
+    word: int = 0  # of the launch, which holds the tensor's address
+    offset: int = 0
+    row: int = 0  # from one batch row to the next
+    step: int = 0  # from one step to the next
+    packed: int = 0  # a step starts at its packed row instead
+
+
+class Pass(NamedTuple):
+    """One run of a program, by the function `work`. A null one ends a list."""
+
+    work: int
     program: int
+    workers: int
+    threaded: int  # otherwise the calling thread does every worker's part
     steps: int
+    patience: int
+    scratch: int  # where its part of the launch's starts
+    tape: int  # likewise
+    operands: int  # the address of the first direction's table
+    table_bytes: int
+
+
+class Launch(NamedTuple):
+    """One call, followed in memory by the addresses of its tensors."""
+
+    null: int
+    passes: int
+    parallel_for: int  # the thread pool, or null
     scratch: int
     barriers: int  # a cache line per group
-    patience: int
-
-
-class Share(NamedTuple):
-    """What a stage kernel is told about its part of the work."""
-
-    rows: int
-    member: int
-    team: int
-    t: int  # the position in the input sequence
-    fresh: int  # this is the group's first chunk, so its accumulators hold nothing yet
-    group: int  # within the direction
+    tape: int

@@ -8,11 +8,8 @@ slice per step.
 The barrier is one word: the shares that have arrived, those that were handed over, and the round.
 """
 
-import ctypes
-import functools
 import os
 import sys
-from collections.abc import Callable
 
 from ..codegen.scalar import compare_and_swap, fetch_add, load_acquire, pause, store_release
 from ..codegen.vector import inline
@@ -21,27 +18,22 @@ LARGEST_TEAM = 24
 EVERYONE = (1 << LARGEST_TEAM) - 1
 ROUND = 2 * LARGEST_TEAM  # bit position. No thread can be a whole round behind, so one bit is enough.
 
-# parallel_for(begin, end, grain, function, data) calls function(first, last, data) on parts of the range.
-ParallelFor = Callable[[int, int, int, int, bytes], object]
-
-_callable = functools.cache(ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p))
-
 
 class Pool:
-    """An OpenMP pool does not survive a fork: a child that entered it would wait for ever for the parent's threads."""
+    """A C function `parallel_for(begin, end, grain, function, data)`, which calls `function(first, last, data)`.
 
-    def __init__(self, parallel_for: ParallelFor) -> None:
-        self._parallel_for, self._used, self.lost = parallel_for, False, False
+    An OpenMP pool does not survive a fork: a child that entered it would wait for ever for the parent's threads. So
+    there `address` is null, if the parent `used` it.
+    """
+
+    def __init__(self, address: int) -> None:
+        self.address, self.used = address, False
         if sys.platform != "win32":
-            os.register_at_fork(after_in_child=lambda: setattr(self, "lost", self._used))
+            os.register_at_fork(after_in_child=self._forked)
 
-    def run(self, function: int, count: int, grain: int, data: bytes) -> None:
-        """Covers range(count), and gives a thread no fewer than about `grain` of it."""
-        if count <= grain or self.lost:
-            _callable(function)(0, count, data)
-        else:
-            self._used = True
-            self._parallel_for(0, count, grain, function, data)
+    def _forked(self) -> None:
+        if self.used:
+            self.address = 0
 
 
 @inline

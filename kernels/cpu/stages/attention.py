@@ -1,4 +1,4 @@
-"""Range kernels, over batch rows, for unscaled dot-product attention of a few queries over a sequence.
+"""Unscaled dot-product attention of a few queries over a sequence. The groups split the batch rows.
 
 All operands are dense and time-major, with one time step as a row: the queries and the context are (S, B, H), the
 memory is (T, B, H), and the weights are (S, B, T).
@@ -7,8 +7,10 @@ memory is (T, B, H), and the weights are (S, B, T).
 import math
 
 from ..codegen.arithmetic import exp_of_negative
+from ..codegen.frame import Share
 from ..codegen.tiles import dot_tile
 from ..codegen.vector import Rows, at_most, element, head, inline, lanes_of, reshaped, shifted, total, zero_of
+from . import portion
 
 
 @inline
@@ -43,10 +45,18 @@ def _softmax(scores: Rows, steps: int) -> None:
 
 
 def forward(
-    begin: int, end: int, queries: Rows, memory: Rows, weights: Rows, context: Rows, count: int, steps: int, width: int
+    share: Share,
+    queries: Rows,
+    memory: Rows,
+    weights: Rows,
+    context: Rows,
+    batch: int,
+    count: int,
+    steps: int,
+    width: int,
 ) -> None:
     """Fills `weights` and `context` for `count` queries."""
-    for b in range(begin, end):
+    for b in range(*portion(batch, share.group, share.groups)):
         rows = shifted(memory, 0, b * width)
         for s in range(count):
             scores = shifted(weights, s, b * steps)
@@ -56,34 +66,36 @@ def forward(
 
 
 def backward(
-    begin: int,
-    end: int,
+    share: Share,
     d_context: Rows,
     memory: Rows,
     weights: Rows,
     d_scores: Rows,
     d_queries: Rows,
+    batch: int,
     count: int,
     steps: int,
     width: int,
 ) -> None:
     """Fills `d_queries`, and `d_scores`, which is the gradient of what enters the softmax."""
     lanes = lanes_of(memory)
-    for b in range(begin, end):
+    for b in range(*portion(batch, share.group, share.groups)):
         rows = shifted(memory, 0, b * width)
         for s in range(count):
-            shares, d_shares, sums = shifted(weights, s, b * steps), shifted(d_scores, s, b * steps), zero_of(memory)
-            _dots(shifted(d_context, s, b * width), rows, d_shares, steps, width)
+            row, d_row, sums = shifted(weights, s, b * steps), shifted(d_scores, s, b * steps), zero_of(memory)
+            _dots(shifted(d_context, s, b * width), rows, d_row, steps, width)
             for t in range(0, steps, lanes):
-                sums += shares[0, t, steps - t] * d_shares[0, t, steps - t]
+                sums += row[0, t, steps - t] * d_row[0, t, steps - t]
             for t in range(0, steps, lanes):
-                d_shares[0, t, steps - t] = shares[0, t, steps - t] * (d_shares[0, t, steps - t] - total(sums))
-            _blend(reshaped(d_shares, 1), rows, shifted(d_queries, s, b * width), steps, width)
+                d_row[0, t, steps - t] = row[0, t, steps - t] * (d_row[0, t, steps - t] - total(sums))
+            _blend(reshaped(d_row, 1), rows, shifted(d_queries, s, b * width), steps, width)
 
 
-def outer(begin: int, end: int, vectors: Rows, out: Rows, weights: Rows, count: int, steps: int, width: int) -> None:
+def outer(
+    share: Share, vectors: Rows, out: Rows, weights: Rows, batch: int, count: int, steps: int, width: int
+) -> None:
     """out (T, B, H) = the sum over S of the outer products of `weights` (S, B, T) and `vectors` (S, B, H)."""
-    for b in range(begin, end):
+    for b in range(*portion(batch, share.group, share.groups)):
         for t in range(steps):
             factors = shifted(weights, 0, b * steps + t)
             _blend(factors, shifted(vectors, 0, b * width), shifted(out, t, b * width), count, width)

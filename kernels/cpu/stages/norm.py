@@ -1,84 +1,57 @@
-"""Layer norm over a row of gates. Sums along a row need all of it, so here a team splits the rows."""
+"""What layer norm sums along a row of gates; the rest of it is pointwise. Here a team splits the rows."""
 
-from ...cells import NORM_EPSILON
-from ..codegen.vector import Rows, Vector, head, inline, lanes_of, sqrt, total, zero_of
-from ..runtime.records import Share
-from . import blocks, portion
+from ...problem import SKIP
+from ..codegen.frame import Share
+from ..codegen.scalar import read_byte
+from ..codegen.vector import Rows, Vector, element, head, inline, lanes_of, set_element, sqrt, total, zero_of
+from . import portion
 
 
 @inline
-def _moments(source: Rows, r: int, width: int, edge: int, count: int, size: float) -> tuple[Vector, Vector]:
-    """A row's mean, and the reciprocal of its deviation. From `edge` on, only `count` lanes of a vector are used."""
+def _sum(source: Rows, r: int, units: int, gates: int, centre: Vector, square: bool) -> Vector:
+    """Of a row less `centre`, or of the squares of that, in every lane. Four sums hide an addition's latency."""
     lanes = lanes_of(source)
-    mean = variance = zero_of(source)
-    for column in range(0, edge, lanes):
-        mean += source[r, column]
-    for column in range(edge, width, lanes):
-        mean += head(source[r, column], count)
-    mean = total(mean) / size
-    for column in range(0, edge, lanes):
-        centred = source[r, column] - mean
-        variance += centred * centred
-    for column in range(edge, width, lanes):
-        centred = head(source[r, column] - mean, count)
-        variance += centred * centred
-    return mean, 1.0 / sqrt(total(variance) / size + NORM_EPSILON)
-
-
-def normalise(
-    share: Share, source: Rows, gain: Rows, bias: Rows, out: Rows, normal: Rows, scale: Rows, units: int, gates: int
-) -> None:
-    """out = normal * gain + bias, where `normal` is the source less its mean, times `scale`. Works in place."""
-    lanes = lanes_of(out)
-    width, size = (units + lanes - 1) // lanes * lanes * gates, float(units * gates)
     edge, count = units // lanes * lanes * gates, units % lanes  # the padded block, and the lanes it uses
-    first, last = portion(share, share.rows)
-    if first == last:
-        return
-    upcoming = _moments(source, first, width, edge, count, size)
+    a = b = c = d = zero_of(source)
+    column = 0
+    while column + 4 * lanes <= edge:
+        p, q = source[r, column] - centre, source[r, column + lanes] - centre
+        u, v = source[r, column + 2 * lanes] - centre, source[r, column + 3 * lanes] - centre
+        a, b, c, d = (a + p * p, b + q * q, c + u * u, d + v * v) if square else (a + p, b + q, c + u, d + v)
+        column += 4 * lanes
+    while column < (edge + gates * lanes if count else edge):
+        p = source[r, column] - centre if column < edge else head(source[r, column, count] - centre, count)
+        a, b = b, a + p * p if square else a + p
+        column += lanes
+    return total((a + b) + (c + d))
+
+
+def moments(share: Share, source: Rows, out: Rows, units: int, gates: int, epsilon: float) -> None:
+    """Each row of `out` gets two numbers: the mean of the source's row, and the reciprocal of its deviation."""
+    size = float(units * gates)
+    first, last = portion(share.rows, share.member, share.team)
+    # In two sweeps, so that the next row's sum need not wait for this one's long chain of dependencies.
     for r in range(first, last):
-        mean, factor = upcoming
-        if r + 1 < last:  # the moments are one long chain of dependencies, which this row's stores can hide
-            upcoming = _moments(source, r + 1, width, edge, count, size)
-        if scale:
-            scale[r, 0] = factor
-        for column in range(0, width, lanes):
-            value = (source[r, column] - mean) * factor
-            if normal:
-                normal[r, column] = value if column < edge else head(value, count)
-            out[r, column] = value * gain[0, column] + bias[0, column] if bias else value * gain[0, column]
+        set_element(out, r, 0, _sum(source, r, units, gates, zero_of(source), False) / size)
+    for r in range(first, last):
+        set_element(out, r, 1, 1.0 / sqrt(_sum(source, r, units, gates, element(out, r, 0), True) / size + epsilon))
 
 
-def normalise_backward(
-    share: Share, d_out: Rows, gain: Rows, normal: Rows, scale: Rows, d_source: Rows, units: int, gates: int
-) -> None:
-    """The gradient of the source of `normalise`. Expects and leaves zeros in the padding. Works in place."""
-    lanes, zero = lanes_of(d_out), zero_of(d_out)
+def backward(share: Share, gradient: Rows, normal: Rows, moments: Rows, units: int, gates: int, flags: Rows) -> None:
+    """Turns the gradient of the normalised rows into that of their source. Expects and leaves zeros in the padding."""
+    lanes, zero = lanes_of(gradient), zero_of(gradient)
     width, size = (units + lanes - 1) // lanes * lanes * gates, float(units * gates)
     edge, count = units // lanes * lanes * gates, units % lanes
-    for r in range(*portion(share, share.rows)):
-        mean, along = zero, zero
+    for r in range(*portion(share.rows, share.member, share.team)):
+        if flags and read_byte(flags.address + r * flags.stride) & SKIP:
+            continue
+        mean = along = other_mean = other_along = zero
         for column in range(0, width, lanes):
-            # Stored, not multiplied again: fused into the subtraction below, it would no longer cancel its own mean.
-            value = d_source[r, column] = d_out[r, column] * gain[0, column]
-            mean += value
-            along += value * normal[r, column]
-        mean, along, factor = total(mean) / size, total(along) / size, scale[r, 0]
-        for column in range(0, width, lanes):
-            value = (d_source[r, column] - mean - normal[r, column] * along) * factor
-            d_source[r, column] = value if column < edge else head(value, count)
-
-
-def accumulate_norm(
-    share: Share, d_out: Rows, normal: Rows, d_gain: Rows, d_bias: Rows, units: int, gates: int
-) -> None:
-    """Adds one step's gradients of the gain and the bias."""
-    lanes = lanes_of(d_out)
-    first, last = blocks(share, units, lanes)
-    for column in range(first * gates * lanes, last * gates * lanes, lanes):
-        gain = bias = zero_of(d_out)
-        for r in range(share.rows):
-            gain += d_out[r, column] * normal[r, column]
-            bias += d_out[r, column]
-        d_gain[0, column] += gain
-        d_bias[0, column] += bias
+            value = gradient[r, column]
+            mean, other_mean = other_mean, mean + value
+            along, other_along = other_along, along + value * normal[r, column]
+        mean, along, scale = total(mean + other_mean) / size, total(along + other_along) / size, element(moments, r, 1)
+        for column in range(0, edge, lanes):
+            gradient[r, column] = (gradient[r, column] - mean - normal[r, column] * along) * scale
+        for column in range(edge, width, lanes):
+            gradient[r, column] = head((gradient[r, column] - mean - normal[r, column] * along) * scale, count)
