@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 from unittest import mock
 
-from rnnfast import backends, precision
-from rnnfast.backends import cuda as backend
-from rnnfast.backends.cuda import programs, runtime
+import torch
+
+from rnnfast import backends, internals
+from rnnfast.backends.cuda import loading, runtime
+from rnnfast.engine import ops, plan, race
 from rnnfast_kernels.cuda.plan import planner
 from rnnfast_kernels.cuda.runtime import build, driver
 
@@ -18,15 +20,15 @@ STREAM = 0x5500_0000_1234
 def forget_kernels():
     """Drops what this process has loaded, as a restart would. The disk cache stays."""
     forget_plans()
-    for cached in (programs._device, programs._kernel):
+    for cached in (loading._device, loading._kernel):
         cached.cache_clear()
-    programs._programs.clear()
+    loading._loaded.clear()
 
 
 def forget_plans():
-    backend._plan.cache_clear()
-    backend.handover.cache_clear()
-    planner._choose.cache_clear()
+    plan.forget()
+    ops._kernels.cache_clear()
+    planner._plans.cache_clear()
 
 
 class Emulation:
@@ -36,6 +38,7 @@ class Emulation:
         self.rewrite = lambda source, ptx: ptx  # a test's way to plant a fault in what the emulator executes
         self.capturing = False
         self.checks = checks  # whether new kernels get their first-use check, which doubles a test's time
+        self.races = False  # whether plain calls are timed against torch, which an emulated kernel never beats
         self.driver = Driver()
 
     def become(self, device=H100, seed=0, count=1, **changes):
@@ -50,10 +53,13 @@ class Emulation:
 
     @contextlib.contextmanager
     def installed(self):
-        real_binary, real_dtypes, real_prepare = build.binary, precision.dtypes, programs._prepare
+        real_binary, real_winner, real_prepare = build.binary, race.winner, loading._prepare
 
-        def prepare(*key_and_place):
-            return real_prepare(*key_and_place) if self.checks else programs.Program(*key_and_place[:-1])
+        def prepare(plan, device, *rest):
+            return real_prepare(plan, device, *rest) if self.checks else loading.Kernels(plan, device)
+
+        def poisoned(shape, strides, dtype):
+            return torch.empty_strided(shape, strides, dtype=dtype)
 
         @contextlib.contextmanager
         def on(index):
@@ -73,15 +79,16 @@ class Emulation:
             "stream": lambda index: STREAM,
             "capturing": lambda: self.capturing,
             "blas_handle": lambda: cublas.HANDLE,
-            "gemm_address": lambda: cublas.ADDRESS,
+            "blas_function": cublas.address,
         }
         with (
             mock.patch.dict(backends.BACKENDS, cpu=backends.BACKENDS["cuda"]),
-            mock.patch.object(precision, "dtypes", lambda *call: (real_dtypes(*call)[1],) * 2),  # the CPU would widen
+            mock.patch.object(race, "winner", lambda *contest: real_winner(*contest) if self.races else 0),
+            mock.patch.object(internals, "empty_cpu", poisoned),
             mock.patch.multiple(runtime, **seams),
             mock.patch.object(build, "binary", binary),
             mock.patch.object(driver, "api", self.driver),
-            mock.patch.object(programs, "_prepare", prepare),
+            mock.patch.object(loading, "_prepare", prepare),
         ):
             forget_kernels()
             try:

@@ -1,7 +1,8 @@
-"""A stand-in for the C function cublasGemmEx, over host memory. It reads its arguments as cuBLAS documents them."""
+"""Stand-ins for cublasGemmEx and cublasGemmStridedBatchedEx, over host memory. They read arguments as documented."""
 
 import ctypes
-from ctypes import c_int, c_void_p
+import inspect
+from ctypes import c_int, c_longlong, c_void_p
 
 import numpy as np
 
@@ -63,6 +64,26 @@ def _gemm(
     return SUCCESS
 
 
+def _batched(
+    handle, transa, transb, m, n, k, alpha, a, atype, lda, stridea, b, btype, ldb, strideb, beta, c, ctype, ldc,
+    stridec, count, compute, algorithm,
+):  # fmt: skip
+    size = formats.DTYPES[DATA_TYPES[atype]].itemsize
+    for i in range(count):
+        factors = (a + i * stridea * size, atype, lda, b + i * strideb * size, btype, ldb)
+        out = (c + i * stridec * size, ctype, ldc)
+        if status := _gemm(handle, transa, transb, m, n, k, alpha, *factors, beta, *out, compute, algorithm):
+            return status
+    return SUCCESS
+
+
 _C_TYPES = dict.fromkeys(("handle", "alpha", "a", "b", "beta", "c"), c_void_p)
-_callback = ctypes.CFUNCTYPE(c_int, *(_C_TYPES.get(name, c_int) for name in _gemm.__code__.co_varnames[:19]))(_gemm)
-ADDRESS = ctypes.cast(_callback, c_void_p).value
+_C_TYPES |= dict.fromkeys(("stridea", "strideb", "stridec"), c_longlong)
+_FUNCTIONS = {
+    name: ctypes.CFUNCTYPE(c_int, *(_C_TYPES.get(each, c_int) for each in inspect.signature(body).parameters))(body)
+    for name, body in {"cublasGemmEx": _gemm, "cublasGemmStridedBatchedEx": _batched}.items()
+}
+
+
+def address(name):
+    return ctypes.cast(_FUNCTIONS[name], c_void_p).value

@@ -86,6 +86,8 @@ class Driver:
         self.device, self.seed, self.count = device, seed, count
         self.launches, self.initialised = [], False
         self._thread, self._retained = threading.local(), set()  # a primary context's handle is 1 + its device
+        self._fault = None  # what a call through an address raised, which cannot pass through its C caller
+        self._entries = {name: self._entry(*entry) for name, entry in _ENTRIES.items()}
         self._objects = {}  # handle -> a module's {name: Function}, or a Function
 
     def __getattr__(self, name):
@@ -107,6 +109,24 @@ class Driver:
     @call(1)
     def cuDriverGetVersion(self):
         return 13000
+
+    def cuGetProcAddress(self, symbol, cudaVersion, flags):
+        address = ctypes.cast(self._entries[symbol.decode()], ctypes.c_void_p).value
+        return real.CUresult.CUDA_SUCCESS, address, real.CUdriverProcAddressQueryResult.CU_GET_PROC_ADDRESS_SUCCESS
+
+    def cuGetErrorName(self, error):
+        """Raises the fault behind the status of a call through an address, if there was one."""
+        fault, self._fault = self._fault, None
+        if fault:
+            raise fault
+        return real.CUresult.CUDA_SUCCESS, error.name.encode()
+
+    @call(0)
+    def cuMemsetD8Async(self, dstDevice, uc, N, hStream):
+        self._context()
+        inside = (a.start <= dstDevice and dstDevice + N <= a.start + a.size for a in host.allocations())
+        require(any(inside), "INVALID_VALUE")
+        ctypes.memset(dstDevice, uc, N)
 
     @call(1)
     def cuDeviceGetCount(self):
@@ -220,6 +240,18 @@ class Driver:
         counters = Machine(kernel, threads, shared, arguments, host.allocations(), self.seed, resident).run()
         self.launches.append(Launch(kernel.name, grid, block, cluster, shared, int(config.hStream), counters))
 
+    def _entry(self, method, *kinds):
+        """A C function that calls `method(self, *arguments)`."""
+
+        def enter(*arguments):
+            try:
+                return int(method(self, *arguments)[0])
+            except BaseException as fault:
+                self._fault = fault
+                return int(real.CUresult.CUDA_ERROR_LAUNCH_FAILED)
+
+        return ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(enter)
+
     def _ordinal(self, device):
         require(0 <= int(device) < self.count, "INVALID_DEVICE")
         return int(device)
@@ -272,6 +304,37 @@ class Driver:
             require(1 <= prod(cluster) <= limit and cluster == triple(fixed or cluster), "INVALID_CLUSTER_SIZE")
             require(not any(np.remainder(grid, cluster)), "INVALID_CLUSTER_SIZE")
         return grid, block, cluster, cooperative
+
+
+class LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig, as cuda.h declares it."""
+
+    _fields_ = (
+        *((f"{name}Dim{axis}", ctypes.c_uint) for name in ("grid", "block") for axis in "XYZ"),
+        ("sharedMemBytes", ctypes.c_uint),
+        ("hStream", ctypes.c_void_p),
+        ("attrs", ctypes.c_void_p),
+        ("numAttrs", ctypes.c_uint),
+    )
+
+
+def _launch(driver, address, function, parameters, extra):
+    """The bindings' own type reads the structure, but for the attributes, which it cannot follow a pointer to."""
+    given, config = real.CUlaunchConfig(_ptr=address), real.CUlaunchConfig()
+    for name, _ in LaunchConfig._fields_:
+        if name != "attrs":
+            setattr(config, name, getattr(given, name))
+    if given.numAttrs > 1:
+        raise NotImplementedError("the emulator takes one launch attribute through an address")
+    if given.numAttrs:
+        config.attrs = [real.CUlaunchAttribute(_ptr=LaunchConfig.from_address(address).attrs)]
+    return driver.cuLaunchKernelEx(config, function, parameters, extra)
+
+
+_ENTRIES = {
+    "cuLaunchKernelEx": (_launch, *[ctypes.c_uint64] * 4),
+    "cuMemsetD8Async": (Driver.cuMemsetD8Async, ctypes.c_uint64, ctypes.c_ubyte, ctypes.c_size_t, ctypes.c_void_p),
+}
 
 
 def _arguments(kernel, given):

@@ -17,6 +17,8 @@ empty_cpu = _guards._empty_strided_cpu
 any_autocast = torch._C._is_any_autocast_enabled
 cudnn_enabled = torch._C._get_cudnn_enabled
 cudnn_benchmark = torch._C._get_cudnn_benchmark
+# (backend, operation). The public `cudnn.rnn.fp32_precision` shares its name with a submodule, which can hide it.
+float32_precision = torch._C._get_fp32_precision_getter
 is_transformed = torch._C._are_functorch_transforms_active
 is_legacy_batched = _functorch.is_legacy_batchedtensor
 in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
@@ -44,6 +46,15 @@ def recogniser(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
 def is_lazy(tensor: Tensor) -> bool:
     """Whether its values are not the ones in its memory, if it has any."""
     return tensor._is_zerotensor() or tensor.is_neg() or _functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def cuda_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def cuda_stream(index: int) -> int:
+    """`torch.cuda.current_stream` takes several microseconds longer."""
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def deterministic() -> bool:

@@ -2,15 +2,17 @@
 
 import contextlib
 import inspect
+import operator
 import re
-from collections.abc import Callable, Iterator
-from types import ModuleType, SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
+from llvmlite import ir
 
-from ..plan.arguments import Arguments, Parameters, codes
+from ..plan.arguments import computed
 
 Jitted = Any  # a function or value that exists only inside a kernel
 
@@ -46,18 +48,17 @@ def jit(function: Callable[..., Any]) -> Jitted:
     return cuda.jit(function, device=True, forceinline=True)
 
 
-def namespace(**functions: Jitted) -> Jitted:
-    """Device functions by name, in the one kind of namespace that Numba looks into at compile time."""
-    module = ModuleType("functions")
-    vars(module).update(functions)
-    return module
+def _as_tuples(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    return context.make_tuple(builder, kind, [_as_tuples(context, builder, *x) for x in zip(kind, value, strict=True)])
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Jitted]:
     """Declares a device function from `emit(builder, *values)`, which writes its LLVM IR.
 
     Arguments are converted to the types in `parameters`; None accepts any. `result` is a type, or a function from
-    the argument types to one.
+    the argument types to one. `emit` returns a tuple as a list.
     """
 
     def declare(emit: Callable[..., Any]) -> Jitted:
@@ -66,9 +67,9 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], J
 
             def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
                 value = emit(builder, *values)
-                if isinstance(value, list):
-                    return context.make_tuple(builder, signature.return_type, value)
-                return context.get_dummy_value() if signature.return_type == types.void else value
+                if signature.return_type == types.void:
+                    return context.get_dummy_value()
+                return _as_tuples(context, builder, signature.return_type, value)
 
             return (result if isinstance(result, types.Type) else result(*taken))(*taken), generate
 
@@ -78,14 +79,14 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], J
     return declare
 
 
-def define_operator(operator: Any, operands: tuple[Any, ...], result: Any, emit: Callable[..., Any]) -> None:
+def define_operator(python: Any, operands: tuple[Any, ...], result: Any, emit: Callable[..., Any]) -> None:
     """Gives a Python operator a meaning for operands of the type classes in `operands`."""
 
     def typer(*given: Any) -> Any:
         return result(*given) if all(map(isinstance, given, operands)) else None
 
-    type_callable(operator)(lambda _: (lambda a: typer(a)) if len(operands) == 1 else (lambda a, b: typer(a, b)))
-    lower_builtin(operator, *operands)(lambda context, builder, signature, values: emit(builder, *values))
+    type_callable(python)(lambda _: (lambda a: typer(a)) if len(operands) == 1 else (lambda a, b: typer(a, b)))
+    lower_builtin(python, *operands)(lambda context, builder, signature, values: emit(builder, *values))
 
 
 def _unrolled(typing: Any, function: Any, given: Any, carries: bool) -> Any:
@@ -124,13 +125,62 @@ def fold(typing: Any, function: Any, *given: Any) -> Any:
     return _unrolled(typing, function, given, carries=True)
 
 
-def to_ptx(kernel: Callable[..., None], name: str, dtype: str, threads: int, capability: tuple[int, int]) -> str:
-    """Compiles `kernel(arguments, first, second)` for blocks of up to `threads`. No GPU is needed."""
-    scalar = {"i": types.int32, "q": types.int64, "f": types.float32, "d": types.float64}
-    signature = tuple(
-        types.BaseTuple.from_types([scalar[code] for code in codes(group, dtype)], group)
-        for group in (Arguments, Parameters, Parameters)
-    )
+def table(rows: Sequence[tuple[Any, ...]], zipped: bool = False) -> Jitted:
+    """Calls that differ in their function and its first arguments, which are integers. There may be none.
+
+    `table([(f, 1), (g,)])(x)` is `(f(1, x), g(x))`. If `zipped`, it takes `((a, b), x)` to `(f(1, a, x), g(b, x))`.
+    """
+
+    def typer(typing: Any, *given: Any) -> Any:
+        given = tuple(map(types.unliteral, given))
+
+        def arguments(number: int, constant: Any, whole: Any, item: Any) -> list[Any]:
+            own = [item(whole[0], number)] if zipped else []
+            return [*map(constant, rows[number][1:]), *own, *whole[zipped:]]
+
+        functions = [typing.resolve_value_type(row[0]) for row in rows]
+        kinds = [arguments(n, lambda _: types.int64, given, operator.getitem) for n in range(len(rows))]
+        inner = [typing.resolve_function_type(f, tuple(kind), {}) for f, kind in zip(functions, kinds, strict=True)]
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            whole, results = [builder.extract_value(values[0], i) for i in range(len(given))], []
+            for n, (function, call) in enumerate(zip(functions, inner, strict=True)):
+                row = arguments(n, ir.IntType(64), whole, builder.extract_value)
+                row = [context.cast(builder, *cast) for cast in zip(row, kinds[n], call.args, strict=True)]
+                results.append(context.get_function(function, call)(builder, row))
+            return context.make_tuple(builder, signature.return_type, results)
+
+        result = types.BaseTuple.from_types([call.return_type for call in inner])
+        return result(types.StarArgTuple.from_types(given)), generate
+
+    return intrinsic(typer)
+
+
+@primitive(lambda items, index: items.dtype, None, types.int64)
+def pick(builder: Any, items: Any, index: Any) -> Any:
+    """`items[index]`, by selection, which leaves nothing where the index is a constant."""
+    found = builder.extract_value(items, 0)
+    for i in range(1, items.type.count):
+        found = builder.select(builder.icmp_signed("==", index, index.type(i)), builder.extract_value(items, i), found)
+    return found
+
+
+def _type_of(value: Any, hint: Any, dtype: str) -> Any:
+    """The Numba type of an argument, or of a record of them whose tuples have the lengths that they have in `value`."""
+    if hasattr(value, "_fields"):
+        hints = get_type_hints(type(value), include_extras=True)
+        return types.BaseTuple.from_types([_type_of(getattr(value, n), hints[n], dtype) for n in hints], type(value))
+    if get_origin(hint) is tuple:
+        return types.BaseTuple.from_types([_type_of(item, get_args(hint)[0], dtype) for item in value])
+    (name,) = hint.__metadata__
+    return getattr(types, computed(dtype) if name == "real" else name)
+
+
+def to_ptx(
+    kernel: Callable[..., None], name: str, arguments: Any, dtype: str, threads: int, capability: tuple[int, int]
+) -> str:
+    """Compiles `kernel` for a record like `arguments`, and blocks of up to `threads`. No GPU is needed."""
+    signature = (_type_of(arguments, None, dtype),)
     # For a device function numba-cuda asks the current device, whatever `cc` says.
     target = SimpleNamespace(compute_capability=capability)
     with global_compiler_lock, _lend(dispatcher, "get_current_device", lambda: target):

@@ -196,6 +196,6 @@ def _in_grid(blocks: int, threads: int, start: int, stride: int, size: int, mail
 
 @jit
 def connect(a: Jitted, group: int, rank: int, tiles: int, mail_bytes: int) -> Line:
-    """`group` is numbered over both directions."""
+    """`group` is numbered over all directions and heads."""
     base = ptx.pinned(ptx.shared_base())
     return Line(base, tiles, rank, a.mail + group * tiles * 2 * mail_bytes, a.signals + group * SIGNAL_BYTES)

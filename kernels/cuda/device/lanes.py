@@ -1,6 +1,6 @@
 """Lanes: the few numbers that one thread holds side by side, with their arithmetic.
 
-A thread's lanes are consecutive hidden units of one sequence, so the cell equations run on them unchanged.
+A thread's lanes are consecutive hidden units of one sequence, so a cell's graph runs on them unchanged.
 """
 
 import functools
@@ -9,12 +9,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
 from ... import noise
-from ...activations import Arithmetic
-from .compiler import Jitted, define_operator, jit, models, primitive, register_model, types
+from ...cell.operations import Arithmetic
+from .compiler import Jitted, define_operator, models, primitive, register_model, types
 
 I16, I32, F32, F64 = ir.IntType(16), ir.IntType(32), ir.FloatType(), ir.DoubleType()
 SCALARS = {"int16": I16, "int32": I32, "float32": F32, "float64": F64}
@@ -33,10 +32,10 @@ class _Model(models.PrimitiveModel):
 
 
 def unpack(builder: Any, value: Any) -> list[Any]:
-    """The LLVM scalars in a scalar, in lanes, or in a tuple of either."""
-    if not isinstance(value.type, ir.ArrayType):
+    """The LLVM scalars in a scalar, in lanes, or in tuples of either."""
+    if not isinstance(value.type, ir.Aggregate):
         return [value]
-    return [x for i in range(value.type.count) for x in unpack(builder, builder.extract_value(value, i))]
+    return [x for i in range(len(value.type)) for x in unpack(builder, builder.extract_value(value, i))]
 
 
 def pack(builder: Any, scalars: list[Any]) -> Any:
@@ -79,7 +78,6 @@ def _define(python: Any, emit: Callable[..., Any], *operands: Any) -> None:
     define_operator(python, operands, _widest, lambda builder, *values: _lanewise(builder, emit, *values))
 
 
-_define(abs, functools.partial(_library, "fabs"), Lanes)
 for _operands in ((Lanes, Lanes), (Lanes, types.Float), (types.Float, Lanes)):
     _define(operator.add, ir.IRBuilder.fadd, *_operands)
     _define(operator.sub, ir.IRBuilder.fsub, *_operands)
@@ -87,30 +85,7 @@ for _operands in ((Lanes, Lanes), (Lanes, types.Float), (types.Float, Lanes)):
     _define(operator.truediv, _divide, *_operands)
 
 
-def _unary(emit: Callable[..., Any]) -> Jitted:
-    return primitive(_widest, None)(lambda builder, x: _lanewise(builder, emit, x))
-
-
-exp2 = _unary(functools.partial(_instruction, "ex2.approx.ftz.f32"))
-reciprocal = _unary(functools.partial(_instruction, "rcp.approx.ftz.f32"))
-quick_tanh = _unary(functools.partial(_instruction, "tanh.approx.f32"))
-tanh = _unary(functools.partial(_library, "tanh"))
-exp = _unary(functools.partial(_library, "exp"))
-rsqrt = _unary(functools.partial(_library, "rsqrt"))
-
-
-@primitive(_widest, types.boolean, None, None)
-def where(builder: Any, condition: Any, a: Any, b: Any) -> Any:
-    """`a` if the thread's `condition` holds, else `b`. Nothing of the other, not even NaN, gets through."""
-    return _lanewise(builder, ir.IRBuilder.select, condition, a, b)
-
-
-@primitive(_widest, None, None, None, None)
-def at_most(builder: Any, x: Any, limit: Any, a: Any, b: Any) -> Any:
-    def emit(builder: Any, x: Any, limit: Any, a: Any, b: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<=", x, limit), a, b)
-
-    return _lanewise(builder, emit, x, limit, a, b)
+rsqrt = primitive(_widest, None)(lambda builder, x: _lanewise(builder, functools.partial(_library, "rsqrt"), x))
 
 
 @primitive(_widest, None, types.int32)
@@ -137,14 +112,15 @@ def join(builder: Any, parts: Any) -> Any:
     return pack(builder, unpack(builder, parts))
 
 
-@primitive(lambda seeds, t, threshold, a, b: _widest(a, b), None, types.int32, types.int32, None, None)
-def by_draw(builder: Any, seeds: Any, t: Any, threshold: Any, a: Any, b: Any) -> Any:
-    """`a` in the lanes whose zoneout draw at step t is below `threshold`, `b` in the others."""
+@primitive(lambda seeds, *rest: Lanes(rest[-1].name, seeds.count), None, types.int32, types.int32, types.boolean, None)
+def by_draw(builder: Any, seeds: Any, t: Any, threshold: Any, draws: Any, chance: Any) -> Any:
+    """1 in the lanes whose zoneout draw at step t is below `threshold`, and 0 in the others. Or else the `chance`."""
 
-    def emit(builder: Any, seed: Any, a: Any, b: Any) -> Any:
-        return builder.select(builder.icmp_signed("<", noise.emit_draw(builder, seed, t), threshold), a, b)
+    def emit(builder: Any, seed: Any) -> Any:
+        drawn = builder.icmp_signed("<", noise.emit_draw(builder, seed, t), threshold)
+        return builder.select(draws, builder.select(drawn, chance.type(1), chance.type(0)), chance)
 
-    return _lanewise(builder, emit, seeds, a, b)
+    return _lanewise(builder, emit, seeds)
 
 
 @functools.cache
@@ -153,19 +129,39 @@ def zeros(dtype: str, count: int) -> Jitted:
     return primitive(Lanes(dtype, count))(lambda builder: pack(builder, [SCALARS[dtype](0)] * count))
 
 
-@functools.cache
-def arithmetic(dtype: str, coarse: bool) -> Arithmetic:
-    """The numbers that the cell equations run on. A `coarse` tanh is good to 11 bits, like a tensor core."""
-    constant = np.dtype(dtype).type
-    zero, one, minus_log2_e = constant(0), constant(1), constant(-math.log2(math.e))
+def arithmetic(builder: Any, dtype: str, coarse: bool) -> Arithmetic:
+    """A cell's operations, as code to be emitted. A `coarse` tanh is good to 11 bits, like a tensor core."""
+    number, single = SCALARS[dtype], dtype == "float32"
 
     # Both saturate exactly and pass NaN on. A forget gate's error compounds over the steps, so sigmoid never
     # goes through tanh.approx.
-    def sigmoid32(x: Jitted) -> Jitted:
-        return reciprocal(one + exp2(x * minus_log2_e))
+    def sigmoid(builder: Any, x: Any) -> Any:
+        if single:
+            power = _instruction("ex2.approx.ftz.f32", builder, builder.fmul(x, number(-math.log2(math.e))))
+            return _instruction("rcp.approx.ftz.f32", builder, builder.fadd(number(1), power))
+        return builder.fdiv(number(1), builder.fadd(number(1), _library("exp", builder, negative(builder, x))))
 
-    def sigmoid64(x: Jitted) -> Jitted:
-        return one / (one + exp(zero - x))
+    def negative(builder: Any, x: Any) -> Any:
+        return builder.fsub(number(-0.0), x)
 
-    sigmoid = jit(sigmoid32 if dtype == "float32" else sigmoid64)
-    return Arithmetic(jit, constant, quick_tanh if coarse else tanh, sigmoid, at_most)
+    def selection(test: str) -> Callable[..., Any]:
+        return lambda builder, x, y, a, b: builder.select(builder.fcmp_ordered(test, x, y), a, b)
+
+    emitters: dict[str, Callable[..., Any]] = {
+        **{name: functools.partial(_library, name) for name in ("tanh", "exp", "expm1", "log", "log1p", "sqrt", "erf")},
+        **{name: selection(test) for name, test in (("below", "<"), ("at_most", "<="), ("equal", "=="))},
+        "add": ir.IRBuilder.fadd,
+        "subtract": ir.IRBuilder.fsub,
+        "multiply": ir.IRBuilder.fmul,
+        "divide": _divide,
+        "negative": negative,
+        "abs": functools.partial(_library, "fabs"),
+        "sigmoid": sigmoid,
+        "where": ir.IRBuilder.select,
+    }
+    if single:  # within an ulp, and like div.full it has no subroutine
+        emitters["sqrt"] = functools.partial(_instruction, "sqrt.approx.f32")
+    if coarse:
+        emitters["tanh"] = functools.partial(_instruction, "tanh.approx.f32")
+    found = {name: functools.partial(_lanewise, builder, emit) for name, emit in emitters.items()}
+    return {**found, "constant": number}

@@ -8,6 +8,7 @@ load would wait for it.
 import functools
 from typing import Any
 
+from ...problem import SKIP
 from ..plan.arguments import HALVES, SIZES
 from .compiler import Jitted, jit, primitive
 from .lanes import F32, I16, I32, SCALARS, Lanes, pack, unpack
@@ -126,5 +127,7 @@ def storer(dtype: str, width: int) -> Jitted:
 
 
 @primitive(int32, int64, int32)
-def load_byte(builder: Any, address: Any, live: Any) -> Any:
-    return asm(builder, "mov.b32 $0, 0;\n\t" + if_positive(1, "ld.global.u8 $0, [$2];"), [live, address], [I32])[0]
+def load_flag(builder: Any, address: Any, live: Any) -> Any:
+    """A step that is not live is skipped."""
+    text = f"mov.b32 $0, {SKIP};\n\t" + if_positive(1, "ld.global.u8 $0, [$2];")
+    return asm(builder, text, [live, address], [I32])[0]

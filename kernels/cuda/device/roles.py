@@ -22,7 +22,8 @@ class Role(NamedTuple):
     owner: bool
     first_row: int  # of its group's first tile
     row: int  # the sequence that it owns in that tile
-    unit: int  # the first of its units, or H if it owns none
+    unit: int  # the first of its units
+    room: int  # how many units its head has from that one on; none if it is no owner
     operand_in: int  # places in messages: where it writes, as an owner
     sums_in: int  # where it writes the product
     sums_out: int  # where it reads, as an owner
@@ -41,7 +42,7 @@ class Roles(NamedTuple):
 @functools.cache
 def roles(g: Geometry) -> Roles:
     backward, hidden, size, blocks = g.backward, g.hidden, g.size, g.blocks
-    units, lanes, parts = g.units, g.lanes, g.parts
+    units, lanes, parts, heads = g.units, g.lanes, g.parts, g.work.heads
     threads, owners, run, band_units, mail_bytes = g.threads, g.owners, g.run, g.band_units, g.mail_bytes
     alone, all_own, row_threads = g.tier == "block", owners == threads, run // lanes
 
@@ -57,7 +58,8 @@ def roles(g: Geometry) -> Roles:
     def take(a: Jitted) -> Role:
         group, rank = int32(uint32(ptx.block_x()) // uint32(blocks)), int32(uint32(ptx.block_x()) % uint32(blocks))
         tiles = int32(1) if alone else a.tiles
-        line = exchange.connect(a, group * a.directions + ptx.block_y(), rank, tiles, mail_bytes)
+        head = ptx.block_z() if heads > 1 else 0
+        line = exchange.connect(a, (group * a.directions + ptx.block_y()) * heads + head, rank, tiles, mail_bytes)
 
         i, band, part = ptx.thread(), (ptx.thread() >> 5) // parts, (ptx.thread() >> 5) % parts
         owner = all_own or i < owners
@@ -71,12 +73,14 @@ def roles(g: Geometry) -> Roles:
             own = band * band_bytes + further(own_sums(), (band & 1) * swap)
             sums_in, inputs_in = own + part * spacing, own + parts * spacing + part * input_spacing
         base, first_row = ptx.shared_base(), int32(group * tiles * ROWS)
+        unit = int32(rank * units + unit if owner else hidden)
         return Role(
             line,
             owner,
             first_row,
             int32(first_row + row),
-            int32(rank * units + unit if owner else hidden),
+            int32(head * hidden + unit),
+            int32(hidden - unit),
             ptx.pinned(base + operand_in),
             ptx.pinned(base + sums_in),
             ptx.pinned(base + sums_out),
@@ -119,6 +123,7 @@ def roles(g: Geometry) -> Roles:
         return gather
 
     tile_start, tile_bytes, load_parked = g.tile_start, g.tile_bytes, ptx.shared_loader("float32", lanes)
+    carried = tuple(range(g.work.carried))
 
     @jit
     def parking(which: int, me: Role, tile: int) -> int:
@@ -127,11 +132,11 @@ def roles(g: Geometry) -> Roles:
     @jit
     def park(me: Role, tile: int, state: Jitted) -> None:
         if me.line.tiles > 1:
-            each(ptx.store_shared, each(parking, (0, 1), me, tile), state)
+            each(ptx.store_shared, each(parking, carried, me, tile), state)
 
     @jit
     def resume(me: Role, tile: int, state: Jitted) -> Jitted:
         """The state that `tile` was parked with. A group's only tile never leaves the registers."""
-        return each(load_parked, each(parking, (0, 1), me, tile)) if me.line.tiles > 1 else state
+        return each(load_parked, each(parking, carried, me, tile)) if me.line.tiles > 1 else state
 
     return Roles(take, following, gatherer(0, partials), gatherer(parts * spacing, (0,)), park, resume)

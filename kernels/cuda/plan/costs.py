@@ -14,21 +14,22 @@ MMA_SYNC = 6  # our instruction stops here: the peak of the largest chips is for
 SHARED_RATE, LINK_RATE, L2_RATE = 128, 64, 3000  # bytes per cycle: in a multiprocessor, into it, and out of L2 in all
 BARRIER, PEER_STORE, L2_LOAD, FLAG = 30, 300, 400, 1100  # latencies; a peer store's includes waking its receiver
 PRODUCT_CALL = 20_000  # what a cuBLAS call for the input product delays the kernel by
-LAUNCHES = 25_000  # the host's time for a step of the step tier
+LAUNCHES = 25_000  # a step of the step tier, in the driver and cuBLAS
 
 
 def persistent(g: Geometry, problem: Problem, limits: Limits, tiles: int, groups: int) -> float:
     """For `groups` that run at once, each with `tiles` in turn."""
     per_quarter, mma = ceil(g.warps, 4), max(MMA.get(limits.capability, GEFORCE_MMA), MMA_SYNC)
+    operands = g.work.operands
     issue = max(2, per_quarter)  # a quarter issues an instruction every cycle, but a warp's only every other
 
     def product(tiles: int, chunks: int, other_bytes: int) -> float:
         loads = g.warps * chunks * BLOCK_BYTES + other_bytes
         return max(per_quarter * tiles * chunks * 2 * mma, loads / SHARED_RATE)
 
-    instructions = (60 if g.tier == "block" else 120) + g.lanes * problem.cell.gates * (12 if g.backward else 8)
-    turn = product(g.tiles, g.chunks, g.local_start) + 2 * g.sums_bytes / SHARED_RATE + issue * instructions
-    turn += 100 + (0 if g.within_warp else BARRIER)
+    instructions = (60 if g.tier == "block" else 120) + g.lanes * operands * g.work.gates * (12 if g.backward else 8)
+    turn = product(g.tiles, operands * g.chunks, g.local_start) + 2 * operands * g.sums_bytes / SHARED_RATE
+    turn += issue * instructions + 100 + (0 if g.within_warp else BARRIER)
     projection = product(g.input_tiles, g.input_chunks, 0) + issue * 8 * g.input_chunks
     outside = 0 if g.backward or g.inputs else PRODUCT_CALL / problem.steps
 
@@ -46,6 +47,7 @@ def persistent(g: Geometry, problem: Problem, limits: Limits, tiles: int, groups
 def stepwise(problem: Problem, limits: Limits) -> float:
     """cuBLAS at the full rate of the tensor cores, and the cell at that of L2."""
     size, units = SIZES[problem.dtype], problem.directions * problem.batch * problem.hidden
-    instructions = units * problem.cell.gates * problem.hidden * size / (16 * ROWS * 32)
+    links = [link for link in problem.cell.links if not link.is_input]
+    instructions = units * sum(link.gates * problem.hidden / link.heads for link in links) * size / (16 * ROWS * 32)
     products = instructions * MMA.get(limits.capability, GEFORCE_MMA) / (4 * limits.multiprocessors)
-    return LAUNCHES + products + units * (3 * problem.cell.gates + 4) * size / L2_RATE
+    return LAUNCHES + products + units * (3 * sum(link.gates for link in links) + 4) * size / L2_RATE

@@ -27,21 +27,31 @@ def ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
+class Work(NamedTuple):
+    """What a cell asks of one pass."""
+
+    gates: int  # of the operand that has the most. Any other is padded with zeros
+    operands: int
+    heads: int
+    carried: int  # how many values per unit go from a tile's turn to its next
+
+
 class Geometry(NamedTuple):
     """Forward, a block multiplies its (G * units, H) weights by all of h. Backward, it multiplies their transpose by
     its own gate gradients. Either way a warp holds `tiles` by `chunks` fragments, and a band of `parts` warps shares
-    the same outputs and divides the sum over K.
+    the same outputs and divides the sum over K. With several operands, all this happens once for each.
     """
 
     tier: str  # "block", "cluster" or "grid"
     backward: bool
-    hidden: int
+    hidden: int  # of one head. Heads are independent, like directions
     size: int  # bytes per value
     blocks: int  # in a group
     units: int  # per block, a multiple of 16
     lanes: int  # units per owning thread
     warps: int  # those beyond the owners only hold weights and multiply
     parts: int
+    work: Work
     tiles: int = 0
     chunks: int = 0
     resident: int = 0  # how many of the chunks are in registers; shared memory holds the rest
@@ -97,25 +107,25 @@ class Geometry(NamedTuple):
     @property
     def local_bytes(self) -> int:
         """The size of the message that stays within a block."""
-        return self.operand_bytes if self.backward else self.sums_bytes
+        return self.work.operands * (self.operand_bytes if self.backward else self.sums_bytes)
 
     @property
     def group_bytes(self) -> int:
         """The size of the message that a block gets from its group."""
-        return self.sums_bytes if self.backward else self.operand_bytes
+        return self.work.operands * (self.sums_bytes if self.backward else self.operand_bytes)
 
     @property
     def mail_bytes(self) -> int:
         """What the grid tier's messages take in global memory, per tile and buffer. Forward, all blocks read one."""
         return self.group_bytes * (self.blocks if self.backward else 1)
 
-    # Shared memory holds the weights that overflow the registers, the local messages, then a region per tile: its h
-    # and c while another tile has its turn and, in a cluster, its barriers and messages. The other tiers' messages
-    # come last. A second buffer is needed only where no block barrier comes between two uses of the first.
+    # Shared memory holds the weights that overflow the registers, the local messages, then a region per tile: what it
+    # carries while another tile has its turn and, in a cluster, its barriers and messages. The other tiers'
+    # messages come last. A second buffer is needed only where no block barrier comes between two uses.
 
     @property
     def local_start(self) -> int:
-        return (self.chunks - self.resident) * self.tiles * FRAGMENT * 4 * self.threads
+        return self.work.operands * (self.chunks - self.resident) * self.tiles * FRAGMENT * 4 * self.threads
 
     @property
     def local_spacing(self) -> int:
@@ -127,7 +137,7 @@ class Geometry(NamedTuple):
 
     @property
     def parked_bytes(self) -> int:
-        return 0 if self.tier == "block" else 2 * self.threads * self.lanes * 4
+        return 0 if self.tier == "block" else self.work.carried * self.threads * self.lanes * 4
 
     @property
     def tile_bytes(self) -> int:

@@ -10,8 +10,11 @@ from typing import NamedTuple
 from cuda.bindings import nvjitlink, nvvm
 
 from ... import cache
+from ..plan.arguments import SUM_THREADS, Arguments, Sums
+from ..plan.forward import Variant, forward
 from ..plan.geometry import Geometry
-from ..plan.planner import STEP_THREADS, Variant
+from ..plan.phases import THREADS, has_norm, phases
+from ..plan.planner import Plan
 
 _EMPTY_MODULE = """
 target triple = "nvptx64-nvidia-cuda"
@@ -22,26 +25,44 @@ target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
 
 
 class Source(NamedTuple):
-    """Names one kernel."""
+    """Names one kernel of a layer."""
 
-    variant: Variant  # without its geometries: the two passes choose theirs separately
-    geometry: Geometry | None
+    variant: Variant
+    geometry: Geometry | None = None
     backward: bool = False
-    opening: bool = False  # the first of a step's two kernels, where it has two
+    phase: int = 0  # of the step tier
+
+    @property
+    def dtype(self) -> str:
+        return self.variant.dtype
 
     @property
     def threads(self) -> int:
-        return self.geometry.threads if self.geometry else STEP_THREADS
+        return self.geometry.threads if self.geometry else THREADS
 
     @property
     def tier(self) -> str:
-        return self.geometry.tier if self.geometry else "step"
+        return Plan(self.variant, self.geometry).tier
+
+    @property
+    def by_unit(self) -> bool:
+        """Whether no unit ever needs another's values."""
+        return not forward(self.variant).feeds and not has_norm(self.variant)
 
     @property
     def name(self) -> str:
         """As a profiler shows it."""
-        words = ["rnnfast", self.variant.cell.kind, self.tier, "backward" if self.backward else "forward"]
-        return "_".join(words + ["opening"] * self.opening)
+        cell = re.sub(r"\W", "_", self.variant.cell.name, flags=re.ASCII)
+        words = ["rnnfast", cell, self.tier, "backward" if self.backward else "forward"]
+        return "_".join(words + [str(self.phase + 1)] * (self.phase > 0))
+
+
+class Summation(NamedTuple):
+    """Names the kernel that finishes the gradients of any cell's biases, gains and vectors."""
+
+    dtype: str
+    name: str = "rnnfast_sums"
+    threads: int = SUM_THREADS
 
 
 class Binary(NamedTuple):
@@ -51,14 +72,14 @@ class Binary(NamedTuple):
     spills: int  # bytes of spill stores and stack frame per thread
 
 
-def sources(variant: Variant, backward: bool) -> tuple[Source, ...]:
+def sources(plan: Plan, backward: bool) -> tuple[Source, ...]:
     """The kernels of one pass, in the order in which a step launches them."""
-    bare = variant._replace(forward=None, backward=None)
-    main = Source(bare, variant.backward if backward else variant.forward, backward)
-    return (main,) if variant.cell.reset_after else (main._replace(opening=True), main)
+    geometry = plan.backward if backward else plan.forward
+    count = 1 if geometry else len(phases(plan.variant, backward))
+    return tuple(Source(plan.variant, geometry, backward, phase) for phase in range(count))
 
 
-def binary(source: Source, capability: tuple[int, int]) -> Binary:
+def binary(source: Source | Summation, capability: tuple[int, int]) -> Binary:
     """Compiles `source` for a device of this compute capability, unless it is on disk. No GPU is needed."""
 
     def build() -> bytes:
@@ -69,12 +90,21 @@ def binary(source: Source, capability: tuple[int, int]) -> Binary:
     return Binary(cubin, *json.loads(text))
 
 
-def to_ptx(source: Source, capability: tuple[int, int]) -> str:
-    from ..device import compiler, persistent, step
+def to_ptx(source: Source | Summation, capability: tuple[int, int]) -> str:
+    from ..device import compiler, persistent, rows, scan, step
 
-    variant, geometry, backward, opening = source
-    kernel = persistent.kernel(variant, geometry) if geometry else step.kernel(variant, backward, opening)
-    return compiler.to_ptx(kernel, source.name, variant.dtype, source.threads, capability)
+    if isinstance(source, Summation):
+        return compiler.to_ptx(
+            rows.summation(source.dtype), source.name, Sums(), source.dtype, source.threads, capability
+        )
+    if source.geometry:
+        kernel = persistent.kernel(source.variant, source.geometry)
+    elif source.by_unit:
+        kernel = scan.kernel(source.variant, source.backward)
+    else:
+        kernel = step.kernel(source.variant, source.backward, source.phase)
+    arguments = Arguments.blank(source.variant)
+    return compiler.to_ptx(kernel, source.name, arguments, source.dtype, source.threads, capability)
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> Binary:

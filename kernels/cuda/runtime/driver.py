@@ -1,14 +1,13 @@
 """The CUDA driver: a device's limits, and loading and launching cubins in the context that torch uses."""
 
-import ctypes
-import threading
-from collections.abc import Iterable
-from typing import Any
+import struct
+from typing import Any, NoReturn
 
 from cuda.bindings import driver as api
 
 from ..plan import arguments
-from ..plan.planner import Limits
+from ..plan.geometry import Limits
+from .tape import STREAM, WORD, Function, Tape
 
 Grid = tuple[int, int, int]
 RESERVED_SHARED = 1024  # the linker reports this much static shared memory in every kernel, from sm_90 on
@@ -18,11 +17,20 @@ class DriverError(RuntimeError):
     """The driver refused a call."""
 
 
+def _fail(status: int) -> NoReturn:
+    raise DriverError(f"the CUDA driver returned {api.cuGetErrorName(api.CUresult(status))[1].decode()}")
+
+
 def _result(returned: tuple[Any, ...]) -> Any:
     """The value in a binding's (status, value), if it has one."""
     if returned[0] != 0:
-        raise DriverError(f"the CUDA driver returned {api.CUresult(returned[0]).name}")
-    return returned[-1]
+        _fail(returned[0])
+    return returned[:2][-1]
+
+
+def _function(name: str) -> Function:
+    """One of the driver's functions, as CUDA 12.0 declares it."""
+    return Function(int(_result(api.cuGetProcAddress(name.encode(), 12000, 0))), _fail)
 
 
 class Device:
@@ -46,6 +54,11 @@ class Device:
         self.name: str = _result(api.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
         self.driver_version: int = _result(api.cuDriverGetVersion())
         self._context = _result(api.cuDevicePrimaryCtxRetain(handle))
+        self.launch_function, self._fill = _function("cuLaunchKernelEx"), _function("cuMemsetD8Async")
+
+    def clear(self, tape: Tape, address: Any, count: int) -> None:
+        """Queues the zeroing of `count` bytes."""
+        tape.call(self._fill, address, 0, count, STREAM)
 
     def bind(self) -> None:
         """Gives this thread a context if it has none. torch sets one lazily, so autograd's threads may lack it."""
@@ -57,47 +70,18 @@ class Kernel:
     """A cubin, loaded for the life of the process. Its device must be current whenever it is used."""
 
     def __init__(
-        self, cubin: bytes, name: str, dtype: str, threads: int, limits: Limits, tier: str = "step", blocks: int = 1
+        self, cubin: bytes, name: str, dtype: str, threads: int, device: Device, tier: str = "step", blocks: int = 1
     ) -> None:
         """`blocks` make a group: a cluster, or on the grid tier a part of a cooperative launch."""
         self.cubin = cubin  # the driver may load it lazily
         self._function = _result(api.cuModuleGetFunction(_result(api.cuModuleLoadData(cubin)), name.encode()))
         # Over 48 KB, shared memory needs this opt-in. It is a ceiling only: each launch takes what it asks for.
         ceiling = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _result(api.cuFuncSetAttribute(self._function, ceiling, limits.shared))
-        self._threads, self._tier, self._blocks, self._multiprocessors = threads, tier, blocks, limits.multiprocessors
-        self._pack = arguments.packer(dtype).pack_into
-        self._launch = _Launch(threads, tier, blocks, arguments.packer(dtype).size)
+        _result(api.cuFuncSetAttribute(self._function, ceiling, device.limits.shared))
+        self._threads, self._tier, self._blocks, self._device = threads, tier, blocks, device
+        self._real = "d" if dtype == "float64" else "f"
 
-    def resident_groups(self, shared: int) -> int:
-        """How many groups run at once, with a multiprocessor for each block. Blocks that shared one would only take
-        turns on it, which a group does better with its tiles."""
-        most = self._multiprocessors // self._blocks
-        if self._tier == "cluster":
-            config = self._launch.configure((self._blocks, 1, 1), shared, 0)
-            return min(most, _result(api.cuOccupancyMaxActiveClusters(self._function, config)))
-        fits = _result(api.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self._threads, shared))
-        return most if fits else 0
-
-    def launch(self, grid: Grid, shared: int, stream: int, values: Iterable[float]) -> None:
-        """Queues the kernel on `stream`. `grid` counts blocks. The driver has copied `values` when this returns."""
-        launch = self._launch
-        self._pack(launch.values, 0, *values)
-        _result(api.cuLaunchKernelEx(launch.configure(grid, shared, stream), self._function, launch.parameters, 0))
-
-
-class _Launch(threading.local):
-    """The structures that a launch fills in. Each thread makes its own once, since that costs more than the launch."""
-
-    def __init__(self, threads: int, tier: str, blocks: int, size: int) -> None:
-        self.values = ctypes.create_string_buffer(size)
-        start = ctypes.addressof(self.values)
-        self._pointers = (ctypes.c_void_p * (size // arguments.SLOT))(*range(start, start + size, arguments.SLOT))
-        self.parameters = ctypes.addressof(self._pointers)
-
-        self._config = config = api.CUlaunchConfig()
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        attribute = api.CUlaunchAttribute()
+        self._attribute = attribute = api.CUlaunchAttribute()
         if tier == "cluster":
             attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             shape = attribute.value.clusterDim
@@ -105,11 +89,29 @@ class _Launch(threading.local):
         elif tier == "grid":  # all blocks start together, whatever else runs, or the launch is refused
             attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
             attribute.value.cooperative = 1
-        if tier in ("cluster", "grid"):
-            config.attrs, config.numAttrs = [attribute], 1
 
-    def configure(self, grid: Grid, shared: int, stream: int) -> Any:
-        config = self._config
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.sharedMemBytes, config.hStream = shared, stream
-        return config
+    def resident_groups(self, shared: int) -> int:
+        """How many groups run at once, with a multiprocessor for each block. Blocks that shared one would only take
+        turns on it, which a group does better with its tiles."""
+        most = self._device.limits.multiprocessors // self._blocks
+        if self._tier == "cluster":
+            config = api.CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = self._blocks, 1, 1
+            config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+            config.sharedMemBytes, config.attrs, config.numAttrs = shared, [self._attribute], 1
+            return min(most, _result(api.cuOccupancyMaxActiveClusters(self._function, config)))
+        fits = _result(api.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self._threads, shared))
+        return most if fits else 0
+
+    def launch(self, tape: Tape, grid: Grid, shared: int, values: tuple[Any, ...]) -> None:
+        """Queues the kernel on the tape's stream. `grid` counts blocks, and `values` is a record of arguments."""
+        words = [self._bits(value) if isinstance(value, float) else value for value in arguments.flat(values)]
+        first = tape.put(words)
+        pointers = tape.put(first + WORD * n for n in range(len(words)))
+        # A CUlaunchConfig. The attribute lasts as long as this kernel.
+        shape = struct.unpack("4q", struct.pack("8I", *grid, self._threads, 1, 1, shared, 0))
+        config = tape.put((*shape, STREAM, self._attribute.getPtr(), self._tier in ("cluster", "grid")))
+        tape.call(self._device.launch_function, config, int(self._function), pointers, 0)
+
+    def _bits(self, number: float) -> int:
+        return int.from_bytes(struct.pack(self._real, number), "little", signed=True)

@@ -9,25 +9,26 @@ from typing import Any
 
 import torch
 
+from rnnfast import internals
+
 _ALREADY = contextlib.nullcontext()
-_TF32_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"  # which cuDNN obeys behind torch's back
+_TF32_FORBIDDEN = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"  # which cuDNN and cuBLAS obey behind torch's back
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16  # a cublasMath_t
 
 
-def allows_tf32() -> bool:
-    """Whether cuDNN's recurrent layers may use TF32. The older `cudnn.allow_tf32` sets this too."""
-    # The public `cudnn.rnn.fp32_precision` shares its name with a submodule, which can hide it.
-    return not _TF32_FORBIDDEN and torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
+def allows_tf32(cudnn: bool) -> bool:
+    """Whether cuDNN's recurrent layers may use TF32, or else torch's matrix products."""
+    return not _TF32_FORBIDDEN and internals.float32_precision("cuda", "rnn" if cudnn else "matmul") == "tf32"
 
 
 def on(index: int) -> contextlib.AbstractContextManager[Any]:
     """Makes a device the current one for a block."""
-    return _ALREADY if torch._C._cuda_getDevice() == index else torch.cuda.device(index)
+    return _ALREADY if internals.cuda_device() == index else torch.cuda.device(index)
 
 
 def stream(index: int) -> int:
-    """This thread's current stream on a device. `torch.cuda.current_stream` takes several microseconds longer."""
-    return torch._C._cuda_getCurrentRawStream(index)
+    """This thread's current stream on a device."""
+    return internals.cuda_stream(index)
 
 
 def capturing() -> bool:
@@ -44,8 +45,8 @@ def blas_handle() -> int:
     return handle
 
 
-def gemm_address() -> int:
-    return ctypes.cast(_cublas().cublasGemmEx, ctypes.c_void_p).value or 0
+def blas_function(name: str) -> int:
+    return ctypes.cast(getattr(_cublas(), name), ctypes.c_void_p).value or 0
 
 
 @functools.cache

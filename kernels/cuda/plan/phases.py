@@ -1,0 +1,102 @@
+"""The step tier's schedule: a step, cut wherever cuBLAS must make products, into what each kernel does between them."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ...cell.graph import Value, leaves
+from . import places
+from .backward import backward
+from .forward import Feed, Variant, forward
+from .places import Stage
+
+THREADS = 256
+NORM_SHARED = 8 * THREADS // 32  # bytes, for a partial sum from each warp
+
+
+class Norm(NamedTuple):
+    """Layer norm over consecutive planes. Backward, `values` are the normalised ones, and `result` their gradient,
+    which becomes that of the norm's input."""
+
+    values: Value
+    result: Value
+    gates: int
+    epsilon: float
+    number: int  # of its reciprocal deviation, among those that follow a record's planes
+
+
+Work = tuple[Stage | Norm, ...]
+
+
+class Phase(NamedTuple):
+    """One kernel, and the products that the host queues with it: before it forward, and after it backward."""
+
+    work: Work
+    feeds: tuple[Feed, ...]
+    # What lies beyond the first round's products shares a kernel with the other end of the neighbouring step.
+    next_step: Work = ()
+
+
+def has_norm(variant: Variant) -> bool:
+    return any(link.gain for link in variant.cell.links)
+
+
+def is_bare(feed: Feed) -> bool:
+    """Whether cuBLAS can read the operand from the state itself, which saves a lone step a launch."""
+    return feed.weighted and feed.operand.operation == "carried"
+
+
+@functools.cache
+def phases(variant: Variant, backwards: bool) -> tuple[Phase, ...]:
+    """In the order of their launches. A step that has no products is one phase."""
+    parts: list[list[Stage | Norm]] = [[]]
+    products: list[tuple[Feed, ...]] = []
+    for item in _backward(variant) if backwards else _forward(variant):
+        if not isinstance(item, int):
+            parts[-1] += [item] if item else []
+        elif feeds := tuple(feed for feed in forward(variant).feeds if feed.round == item and feed.weighted):
+            products.append(feeds)
+            parts.append([])
+    if not products:
+        return (Phase(tuple(parts[0]), ()),)
+    end = -1 if backwards else 0
+    shared = tuple(parts.pop(end))
+    found = [Phase(tuple(work), feeds) for work, feeds in zip(parts, products, strict=True)]
+    found[~end] = found[~end]._replace(next_step=shared)
+    return tuple(found)
+
+
+def _forward(variant: Variant) -> Iterator[Stage | Norm | int]:
+    """A step's work, with the number of each round where its products belong."""
+    ahead, links = forward(variant), variant.cell.links
+    waiting = {
+        run: Norm(ahead.results[k][0], run[0], len(run), links[k].epsilon, number)
+        for number, (k, run) in enumerate(ahead.normalised.items())
+    }
+
+    def with_norms(stage: Stage) -> Iterable[Stage | Norm]:
+        read = set(leaves(stage.values()))
+        return [*(waiting.pop(run) for run in list(waiting) if read.intersection(run)), stage]
+
+    for number in range(1, len(variant.cell.rounds)):
+        feeds = (feed for feed in ahead.feeds if feed.round == number and not is_bare(feed))
+        yield from with_norms({places.scratch(feed.plane): feed.operand for feed in feeds})
+        yield number
+    yield from with_norms(ahead.update)
+
+
+def _backward(variant: Variant) -> Iterator[Stage | Norm | int]:
+    ahead, back, rounds = forward(variant), backward(variant), variant.cell.rounds
+
+    def norms(links: Iterable[int]) -> Iterator[Norm]:
+        for number, (k, run) in enumerate(ahead.normalised.items()):
+            if k in links:
+                yield Norm(ahead.recorded[run[0]], back.results[k][0], len(run), 0.0, number)
+
+    stages = (*back.rounds, back.main)
+    for number, stage in zip(range(len(stages), 0, -1), stages, strict=True):
+        yield stage
+        yield from norms(rounds[number] if number < len(rounds) else ())
+        yield number
+    yield back.returning
+    yield from norms(rounds[0])
