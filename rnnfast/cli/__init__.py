@@ -128,6 +128,10 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--date-format", metavar="FORMAT", help="how to read ambiguous dates, such as %%d/%%m/%%Y")
     add("--decimal", choices=".,", metavar="MARK", help="a point or a comma, for ambiguous numbers such as 1,234")
     add("--sheet", metavar="NAME", help="a workbook's sheet (default: the fullest)")
+    add("--encoding", metavar="NAME", help="of a text file (default: UTF-8, UTF-16 or Windows-1252, whichever fits)")
+    add("--resample", metavar="STEP", help="combine the rows of each period, such as 15min, 1h, 1d, 1w or 1month")
+    add("--how", choices=("sum", "mean", "last"), help="how --resample combines them")
+    add("--absent", choices=("zero", "missing"), help="what a step without a row is")
 
 
 def _add_training(parser: argparse.ArgumentParser) -> None:

@@ -30,6 +30,7 @@ from rnnfast.forecast.settings import FEWEST_STEPS, Settings, usual_horizon
 
 SETTINGS = [field.name for field in fields(Settings) if field.name not in ("horizon", "device")]
 TRAINING = [*SETTINGS, "max_steps", "time_limit", "past_covariates", "future_covariates"]
+READING = ["time", "id", "missing", "date_format", "decimal", "sheet", "encoding", "resample", "how", "absent"]
 COMPARED_WINDOWS = 500
 
 
@@ -122,7 +123,7 @@ def _prepare(args: Namespace) -> tuple[Forecaster, pd.DataFrame]:
 
 
 def _read(args: Namespace, path: Path, columns: list[str] | None, **options: Any) -> pd.DataFrame:
-    flags = {name: getattr(args, name) for name in ("time", "id", "missing", "date_format", "decimal", "sheet")}
+    flags = {name: getattr(args, name) for name in READING}
     try:
         data = read_series(path, columns, **flags | options)
     except DataError as error:

@@ -4,7 +4,7 @@ from rnnfast.forecast.errors import DataError
 
 LIMITS = {
     "bytes in a file": 2**30,
-    "cells in a file": 100_000_000,
+    "fields in a file": 100_000_000,
     "values in the data": 50_000_000,  # rows times columns, missing steps included
     "series": 100_000,
     "rows in a result": 20_000_000,

@@ -53,11 +53,11 @@ def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch):
     (tmp_path / "wide.csv").write_text(("1.5," * 200_000 + "\n") * 2)
     with pytest.raises(DataError, match="200,000 series"):
         read_series(tmp_path / "wide.csv")
-    monkeypatch.setitem(limits.LIMITS, "cells in a file", 300)
+    monkeypatch.setitem(limits.LIMITS, "fields in a file", 300)
     waves().to_csv(tmp_path / "a.csv")
     waves().to_parquet(tmp_path / "a.parquet")
     for name in "a.csv", "a.parquet":
-        with pytest.raises(DataError, match="cells in a file"):
+        with pytest.raises(DataError, match="fields in a file"):
             read_series(tmp_path / name)
 
 

@@ -11,21 +11,37 @@ NUMERIC_DATE = r"^(\d{1,2})[/.-](\d{1,2})[/.-](\d{4}|\d{2})((?:,?[ T].*)?)$"
 UTC_OFFSET = r"(?<=\d:\d\d)\s?(?:Z|[+-]\d\d:?\d\d)$"
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? "
-QUARTER = r"\d{4}[ -]?Q[1-4]|Q[1-4][ -]?\d{4}"
+QUARTER = r"\d{4}[ /-]?Q[1-4]|(?:Q[1-4]|[1-4]Q)[ /-]?\d{4}"
 # The shape of a date, which a plain number does not have.
 DATE = (
     rf"(?i)(?:{WEEKDAY})?(?:\d{{4}}[/-]\d\d?(?:[/-]\d\d?)?|\d{{4}}\.\d\d?\.\d\d?|\d\d?[/-]\d{{4}}|{QUARTER}|\d{{4}}-?[MW]\d\d"
     rf"|\d\d?[/.-]\d\d?[/.-](?:\d{{4}}|\d\d)|(?:\d{{1,4}}(?:st|nd|rd|th|\.)?[ /-]?)?{MONTH}[ /-]?\d[\d ,/stndrh-]*"
     rf"|\d{{4}}[ -]{MONTH})(?:,?[ T]\d.*)?"
 )
-COMPACT = {r"(?:19|20)\d\d[01]\d[0-3]\d": "%Y%m%d", r"(?:19|20)\d\d(?:0[1-9]|1[0-2])": "%Y%m"}
+YYYYMM = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])"
+COMPACT = {
+    YYYYMM: "%Y%m",
+    r"(?:19|20)\d\d[01]\d[0-3]\d": "%Y%m%d",
+    rf"{YYYYMM}[0-3]\d[0-2]\d": "%Y%m%d%H",
+    rf"{YYYYMM}[0-3]\d[0-2]\d[0-5]\d": "%Y%m%d%H%M",
+    rf"{YYYYMM}[0-3]\d[0-2]\d[0-5]\d[0-5]\d": "%Y%m%d%H%M%S",
+}
+EPOCH = r"(?:[3-9]|1\d|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d*)?"  # seconds to nanoseconds, from 1979 to 2039
+MONTH_OR_QUARTER = r"0?[1-4][-/]\d{4}|\d{4}[-/]0?[1-4]"
 LAYOUTS = ["ISO8601", "%m/%Y", "%m-%Y", "%YM%m", "%Y-%m-%d %I:%M %p", "%Y-%m-%d %I:%M:%S %p", "%Y-%m-%d %H:%M:%S %Z"]
 SHORT_YEAR_LAYOUTS = ["%d-%b-%y", "%b-%y", "%d %b %y", "%b %y"]
+TIME_WORD = r"(?i)date|time|year|month|week|day|hour|period|unix|epoch|^[dt]s$"
 ADVICE = "give the format, such as --date-format %d/%m/%Y (date_format in read_series)"
 
 
 def looks_like_date(text: str) -> bool:
     return bool(re.fullmatch(DATE, text.strip()))
+
+
+def holds_stamps(column: pd.Series) -> bool:
+    """Whether its numbers have the shape of epoch times, or of dates without punctuation."""
+    sample = column.iloc[:: 1 + len(column) // 100].astype(str)
+    return any(sample.str.fullmatch(pattern).all() for pattern in (*COMPACT, EPOCH))
 
 
 def parse_times(text: pd.Series, date_format: str | None = None) -> pd.Index:
@@ -43,12 +59,21 @@ def parse_times(text: pd.Series, date_format: str | None = None) -> pd.Index:
 
 
 def _parse(text: pd.Series, date_format: str | None) -> pd.Series:
+    name = str(text.name).lower()
+    if date_format and "%q" in date_format:  # read as a month, and then moved
+        return _quarters(_read(text, date_format.replace("%q", "%m")))
     if date_format:
         return _read(text, date_format)
+    if "week" in name and text.str.fullmatch(r"(?:19|20)\d\d-?[0-5]\d").all():
+        text = text.str[:4] + "W" + text.str[-2:]
+    for pattern, layout in COMPACT.items():
+        if text[:1].str.fullmatch(pattern).all() and text.str.fullmatch(pattern).all():
+            return _read(text, layout)
+    if text.str.fullmatch(EPOCH).all() and (re.search(TIME_WORD, name) or not _counts(text)):
+        return _epochs(text)
+    if text.str.fullmatch(MONTH_OR_QUARTER).all():
+        return _months_or_quarters(text)
     if text.str.fullmatch(r"-?\d{1,18}(?:\.0*)?").mean() > 0.5:
-        for pattern, layout in COMPACT.items():
-            if text.str.fullmatch(pattern).all():
-                return _read(text, layout)
         whole = text.str.extract(r"^(-?\d{1,18})(?:\.0*)?$", expand=False)
         return whole if whole.isna().any() else whole.astype("int64")
     text = text.where(text.str.fullmatch(DATE), "")  # or pandas would read the number 2020.5 as May
@@ -56,7 +81,7 @@ def _parse(text: pd.Series, date_format: str | None) -> pd.Series:
     if text.str.match(NUMERIC_DATE).mean() > 0.5:
         return _day_or_month_first(text)
     if text.str.fullmatch(QUARTER).all():
-        quarters = text.str.replace(r"^(Q.)[ -]?(.*)", r"\2\1", regex=True).str.replace(" ", "")
+        quarters = text.str.replace("[ /-]", "", regex=True).str.replace(r"^(?:Q(.)|(.)Q)(.*)", r"\3Q\1\2", regex=True)
         return pd.Series(pd.PeriodIndex(quarters, freq="Q").to_timestamp(), text.index)
     if text.str.fullmatch(r"\d{4}-?W\d\d").all():  # an ISO week is dated by its Monday
         return _read(text.str.replace("-", "") + "1", "%GW%V%u")
@@ -66,6 +91,36 @@ def _parse(text: pd.Series, date_format: str | None) -> pd.Series:
         return _read(text.where(named & text.str.contains(r"\d{4}"), ""), "mixed")
     times = _best(text, SHORT_YEAR_LAYOUTS)
     return times.mask(times.dt.year > _latest_year(), times - pd.DateOffset(years=100))
+
+
+def _counts(text: pd.Series) -> bool:
+    return bool(text.astype(float).diff().abs().median() == 1)
+
+
+def _epochs(text: pd.Series) -> pd.Series:
+    """In UTC, without a zone."""
+    per_second = 1000 ** ((len(text.iloc[0].partition(".")[0]) - 9) // 3)
+    return pd.to_datetime((text.astype(float) * (10**6 / per_second)).round().astype("int64"), unit="us")
+
+
+def _months_or_quarters(text: pd.Series) -> pd.Series:
+    """Such as 1-2010 to 4-2021, where no number is above 4."""
+    months = _best(text, LAYOUTS)
+    if months.dt.year.nunique() < 2 or not months.dt.month.isin([2, 3]).any():
+        return months
+    if re.search("quart|qtr|trim", str(text.name).lower()):
+        return _quarters(months)
+    layout = re.sub(r"\d+", lambda digits: "%Y" if len(digits[0]) == 4 else "%q", text.iloc[0])
+    raise DataError(
+        f"times such as {text.iloc[0]!r} could be quarters or months; give --date-format {layout} for quarters, or "
+        f"{layout.replace('%q', '%m')} (date_format in read_series)"
+    )
+
+
+def _quarters(months: pd.Series) -> pd.Series:
+    """The first days of the quarters that were read as months."""
+    parts = {"year": months.dt.year, "month": 3 * months.dt.month - 2, "day": 1}
+    return pd.to_datetime(pd.DataFrame(parts), errors="coerce")
 
 
 def _latest_year() -> int:
@@ -99,13 +154,14 @@ def _day_or_month_first(text: pd.Series) -> pd.Series:
 
 
 def _read(text: pd.Series, layout: str) -> pd.Series:
-    """NaT where a value does not fit. An offset that daylight saving changes gives local dates, or else UTC."""
+    """NaT where a value does not fit. Offsets that change give UTC, or local times if those are the more regular."""
     if text.str.extract(f"({UTC_OFFSET})", expand=False).nunique() > 1:
+        utc = pd.to_datetime(text, format=layout, errors="coerce", utc=True)
         with suppress(ValueError):
             local = pd.to_datetime(text.str.replace(UTC_OFFSET, "", regex=True), format=layout)
-            if local.dt.time.nunique() == 1:
+            if local.dt.round("min").dt.time.nunique() < max(2, utc.dt.round("min").dt.time.nunique()):
                 return local
-        return pd.to_datetime(text, format=layout, errors="coerce", utc=True)
+        return utc
     try:
         return pd.to_datetime(text, format=layout, errors="coerce")
     except ValueError as error:

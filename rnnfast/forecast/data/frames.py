@@ -72,7 +72,7 @@ def _distinct(name: Hashable, values: pd.Series) -> tuple[pd.Series, tuple[pd.Ti
     groups = values.groupby(level=0)
     counts, single = groups.nunique(), groups.first()
     clashes = counts.index[counts > 1]
-    if len(clashes) and (counts.max() > 2 or not _clock_went_back(clashes, counts.index)):
+    if len(clashes) and (counts.max() > 2 or not clock_went_back(clashes, counts.index)):
         raise DataError(
             f"{listing([name])} has different values at the same time, {show(clashes[0])}; combine them, as with "
             f"--resample {'1d' if isinstance(clashes, pd.DatetimeIndex) else 1} and --how sum, mean or last, or name "
@@ -81,7 +81,7 @@ def _distinct(name: Hashable, values: pd.Series) -> tuple[pd.Series, tuple[pd.Ti
     return single.where(counts == 1, groups.mean()), tuple(clashes)
 
 
-def _clock_went_back(repeated: pd.Index, times: pd.Index) -> bool:
+def clock_went_back(repeated: pd.Index, times: pd.Index) -> bool:
     """Whether these are what the end of daylight saving repeats: an hour a year, on a night in autumn."""
     if not isinstance(repeated, pd.DatetimeIndex) or repeated.tz or pd.DatetimeIndex(times).hour.nunique() < 5:
         return False

@@ -37,10 +37,10 @@ class Spacing:
     def infer(cls, series: Sequence[pd.Index]) -> "Spacing":
         """The step of sorted, distinct times, of which at least one series has two. They need not all fit it."""
         if not isinstance(series[0], pd.DatetimeIndex):
-            return cls("number", _commonest(_gaps([times.to_numpy() for times in series])))
+            return cls("number", _step(_gaps([times.to_numpy() for times in series])))
         walls = [_wall(times) for times in series]
         gaps = _gaps(walls)
-        gap = _commonest(gaps[gaps > 0]) if gaps.max() > 0 else HOUR  # the local clock may repeat an hour
+        gap = _step(gaps[gaps > 0]) if gaps.max() > 0 else HOUR  # the local clock may repeat an hour
         if gap % DAY and not (_gaps([_elapsed(times) for times in series]) % gap).any():
             return cls("clock", gap)._opening(walls)
         if not (gaps % (gap if gap % DAY else DAY)).any():
@@ -87,6 +87,10 @@ class Spacing:
         if self.has_closed_slots:
             per_day = _commonest(np.unique(self._open // (len(self.week) // 7), return_counts=True)[1])
         return [round(steps) for steps in (per_day, 7 / self.days, YEAR / self.days) if steps >= 2]
+
+    def closing(self, times: pd.Index) -> "Spacing":
+        """With the slots closed that these times show to be."""
+        return self if self.unit in ("number", "month") else self._opening([_wall(times)])
 
     def is_open(self, times: pd.Index) -> np.ndarray:
         if not self.has_closed_slots:
@@ -203,7 +207,7 @@ def _of_dates(walls: list[np.ndarray]) -> Spacing:
     even, dates = not (gaps % gap).any(), pd.DatetimeIndex(np.concatenate(walls).astype("datetime64[us]"))
     ends = dates.is_month_end.all()
     if gap >= 28 and not (even and dates.day.nunique() > 1 and not ends):
-        size = _commonest(_gaps([_months(wall) for wall in walls])) or 1
+        size = _step(_gaps([_months(wall) for wall in walls])) or 1
         first, last = int(dates.day.min()), int(dates.day.max())
         if first == last and not ends:
             return Spacing("month", size, days_of_month=(first,))
@@ -260,6 +264,13 @@ def _months(walls: np.ndarray) -> np.ndarray:
 
 def _gaps(series: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.diff(times) for times in series])
+
+
+def _step(gaps: np.ndarray) -> int:
+    """The commonest gap, or the shortest if it is common too and alone divides the others, as in sparse data."""
+    usual, least = _commonest(gaps), int(gaps.min())
+    common = least and (gaps == least).sum() > max(2, (gaps == usual).sum() / 4)
+    return least if common and (gaps % usual).any() and not (gaps % least).any() and least * 10 > usual else usual
 
 
 def _commonest(numbers: np.ndarray) -> int:

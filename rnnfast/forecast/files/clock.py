@@ -1,12 +1,13 @@
 """Which columns of a table give each row's time."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
 
-from rnnfast.forecast.data.dates import DATE, parse_times
+from rnnfast.forecast.data.dates import DATE, TIME_WORD, holds_stamps, parse_times
 from rnnfast.forecast.errors import DataError, listing
 from rnnfast.forecast.files.numbers import looks_like_number
 
@@ -15,17 +16,19 @@ PARTS = {
     "year": ("year", "yr"),
     "quarter": ("quarter", "qtr"),
     "month": ("month", "mnth", "mo"),
-    "day": ("day", "dy"),
+    "week": ("week", "wk"),
+    "day": ("day", "dy", "doy", "day of year", "day_of_year", "dayofyear", "yday"),
     "hour": ("hour", "hr", "time"),
     "minute": ("minute",),
 }
+WITHIN_YEAR = ("month", "quarter", "week", "day")
 TIME_OF_DAY = r"(?i)^(\d\d?)(?:[:.](\d\d)(?:[:.](\d\d(?:\.\d+)?))?)?\s?(?:([ap])\.?m\.?)?$"
 MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 
 
-def time_columns(cells: pd.DataFrame, taken: Sequence[str], date_format: str | None) -> list[str]:
+def time_columns(fields: pd.DataFrame, taken: Sequence[str], date_format: str | None) -> list[str]:
     """Dates and perhaps their hours; else a year and its parts; else a column named like a time, or that counts."""
-    free = {str(name): column.dropna() for name, column in cells.items() if name not in taken and column.count()}
+    free = {str(name): column.dropna() for name, column in fields.items() if name not in taken and column.count()}
     lowered = {name.lower(): name for name in free}
     if "ds" in lowered:
         return [lowered["ds"]]
@@ -37,13 +40,16 @@ def time_columns(cells: pd.DataFrame, taken: Sequence[str], date_format: str | N
             if hours and column.duplicated().any() and _mostly(free[hours[0]].astype(str), TIME_OF_DAY):
                 return [name, hours[0], *([parts["minute"]] if "minute" in parts else [])]
             return [name]
-    if cells.shape[1] == 1:
+    if fields.shape[1] == 1:
         return []
-    if "year" in parts and ("month" in parts or "quarter" in parts):
-        return [name for part, name in parts.items() if part != "quarter" or "month" not in parts]
+    if "year" in parts and (within := next((part for part in WITHIN_YEAR if part in parts), None)):
+        finer = {"month": ("day", "hour", "minute"), "day": ("hour", "minute")}.get(within, ())
+        return [parts[part] for part in ("year", within, *finer) if part in parts]
     if named := [name for name in free if name.lower() in TIME_NAMES]:
         return named[:1]
-    if (first := cells.columns[0]) not in free:
+    if stamped := [name for name in free if re.search(TIME_WORD, name) and holds_stamps(free[name])]:
+        return stamped[:1]
+    if (first := fields.columns[0]) not in free:
         return []
     # Text here may be times in a spelling we don't know. Skipping it would lose the order of the rows.
     if date_format or not (is_numeric_dtype(free[first]) or looks_like_number(free[first]).mean() > 0.5):
@@ -60,31 +66,54 @@ def count_step(column: pd.Series) -> int:
     return abs(int(np.median(steps))) if ordered and (steps == np.median(steps)).mean() > 0.5 else 0
 
 
-def read_times(cells: pd.DataFrame, date_format: str | None) -> pd.Index:
-    """One column of times; or dates, hours and minutes; or a year, month or quarter, day, hour and minute."""
-    first, *rest = (column for _, column in cells.items())
+def read_times(fields: pd.DataFrame, date_format: str | None) -> pd.Index:
+    """One column of times; or dates, hours and minutes; or a year, its parts, an hour and a minute."""
+    first, *rest = (column for _, column in fields.items())
     if not rest or not _mostly(first.dropna().astype(str), r"\d{4}"):
         times = pd.Index(first) if is_datetime64_any_dtype(first) else parse_times(_text(first), date_format)
     else:
-        month, *rest = rest
-        text = _text(month).str.lower()
-        number = pd.to_numeric(text.str[:3].map(dict(zip(MONTHS, range(1, 13), strict=True))).fillna(_digits(text)))
-        if str(month.name).lower() in PARTS["quarter"]:
-            number = 3 * number - 2
-        day = _digits(_text(rest.pop(0))) if rest else 1
-        fields = pd.DataFrame({"year": _digits(_text(first)), "month": number, "day": day})
-        times = pd.Index(pd.to_datetime(fields, errors="coerce"))
+        times, rest = _dates_in_years(_digits(_text(first)), rest)
     if len(rest) > 2 or (rest and not isinstance(times, pd.DatetimeIndex)):
         raise DataError(
-            f"cannot make times of {listing(cells)}; give a date and an hour, or a year, month, day and hour"
+            f"cannot make times of {listing(fields)}; give a date and an hour, or a year, month, day and hour"
         )
     if rest:
         seconds = _seconds(_text(rest[0])) + sum(60 * _digits(_text(minutes)) for minutes in rest[1:])
         times = pd.DatetimeIndex(times).normalize() + pd.to_timedelta(seconds.to_numpy(), unit="s")
     if times.hasnans:
-        line = cells.index[times.isna()][0]
-        raise DataError(f"{cells.index.name} {line}: cannot read {listing(cells.loc[line].fillna(''))} as a time")
+        row = fields[times.isna()].iloc[0]
+        raise DataError(f"{fields.index.name} {row.name}: cannot read {listing(row.fillna(''))} as a time")
     return times
+
+
+def restates(column: pd.Series, times: pd.Index) -> bool:
+    """Whether a column of numbers is these times again, as an epoch or without punctuation."""
+    if not isinstance(times, pd.DatetimeIndex) or column.hasnans or not holds_stamps(column):
+        return False
+    ends = [0, len(times) // 2, -1]
+    again = pd.DatetimeIndex(parse_times(_text(column.iloc[ends])))
+    return bool(np.abs((again - times[ends].tz_localize(None)).days).max() <= 31)
+
+
+def month_numbers(text: pd.Series) -> pd.Series:
+    """From names or digits; NaN for anything else."""
+    text = text.str.lower()
+    return pd.to_numeric(text.str[:3].map(dict(zip(MONTHS, range(1, 13), strict=True))).fillna(_digits(text)))
+
+
+def _dates_in_years(year: pd.Series, parts: list[pd.Series]) -> tuple[pd.Index, list[pd.Series]]:
+    """From a month and perhaps its day, or a quarter, ISO week or day of the year. Also the parts that are left."""
+    part, *rest = parts
+    name, number = str(part.name).lower(), month_numbers(_text(part)).to_numpy()
+    if name in PARTS["week"] + PARTS["day"]:
+        text = year.map("{:.0f} ".format) + pd.Series(number, year.index).map("{:.0f}".format)
+        text, layout = (text + " 1", "%G %V %u") if name in PARTS["week"] else (text, "%Y %j")
+        return pd.Index(pd.to_datetime(text, format=layout, errors="coerce")), rest
+    if name in PARTS["quarter"] or _mostly(part, "[qQ][1-4]"):
+        number = 3 * number - 2
+    day = _digits(_text(rest.pop(0))).to_numpy() if rest else 1
+    dates = pd.DataFrame({"year": year.to_numpy(), "month": number, "day": day})
+    return pd.Index(pd.to_datetime(dates, errors="coerce")), rest
 
 
 def _seconds(text: pd.Series) -> pd.Series:
@@ -100,7 +129,7 @@ def _text(column: pd.Series) -> pd.Series:
 
 
 def _digits(text: pd.Series) -> pd.Series:
-    return pd.to_numeric(text.str.extract(r"^[qm]?(\d{1,4})(?:\.0)?$", expand=False))
+    return pd.to_numeric(text.str.extract(r"^[qmw]?(\d{1,4})(?:\.0)?$", expand=False))
 
 
 def _mostly(column: pd.Series, pattern: str) -> bool:

@@ -1,14 +1,20 @@
 """Numbers written as text, with currency signs, grouped thousands and either decimal mark."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from rnnfast.forecast.data.dates import DATE
 from rnnfast.forecast.errors import DataError
 
-MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", ".", "..", "-", "--", "\u2013", "\u2014", "?"}
+MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "?", ":", "\u2013", "\u2014", "\u2026"}
+MISSING |= {sign * count for sign in ".-*" for count in range(1, 8)}
+SAMPLE = 1000  # the fields, spread over a column, that decide whether it holds numbers
+SUFFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
+SUFFIX = "|".join(SUFFIXES)
 PLAIN = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 UNIT = r"[A-Z]{0,2}\$|[€£¥₹₩₽₺%]|USD|EUR|GBP|JPY|CHF|CAD|AUD|INR|CNY|kr\.?|zł"
 GAP = "[ '\u2019\u00a0\u2009\u202f]"  # may group thousands, whatever the decimal mark is
@@ -24,42 +30,69 @@ def _pattern(decimal: str) -> str:
 PATTERNS = {decimal: _pattern(decimal) for decimal in OTHER}
 
 
+class Bare(NamedTuple):
+    digits: pd.Series  # without units or suffixes, and with a leading hyphen for every way of writing a negative
+    factors: np.ndarray  # what the suffixes stood for
+
+
 def present(column: pd.Series, markers: Collection[str]) -> pd.Series:
-    """Without empty cells, and without those that hold one of the lower-case `markers`."""
-    column = column.dropna()
-    return column if is_numeric_dtype(column) else column[~column.str.lower().isin(markers)]
+    """Which fields are not empty, and hold none of the lower-case `markers`."""
+    return column.notna() if is_numeric_dtype(column) else column.notna() & ~column.str.lower().isin(markers)
 
 
 def looks_like_number(text: pd.Series) -> pd.Series:
     """Generous, so that "1,2,3" among numbers raises an error and does not make its column text."""
-    return text.str.fullmatch(rf"[^\w:]*(?:{UNIT})?[^\w:]*\d[^a-zA-Z:/]*(?:[eE][+-]?\d+)?\s?(?:{UNIT})?\)?")
+    usual = rf"[^\w:]*(?:{UNIT})?[^\w:]*\d[^a-zA-Z:/]*(?:[eE][+-]?\d+)?\s?(?:{UNIT})?\)?"
+    return text.str.fullmatch(rf"{usual}|[^\w:]*\d[\d.,]*(?:{SUFFIX})")
+
+
+def holds_numbers(column: pd.Series, markers: Collection[str]) -> bool:
+    there = column[present(column, markers)] if column.dtype.kind in "Obiuf" else column[:0]
+    if there.empty or is_numeric_dtype(there):
+        return not there.empty
+    sample = there.iloc[:: 1 + len(there) // SAMPLE]
+    if sample.str.fullmatch(PLAIN).mean() > 0.5:  # the usual case, and much the quicker pattern
+        return True
+    if sample.str.fullmatch(rf"\d+(?:{SUFFIX})").mean() > 0.5 and sample.nunique() <= min(20, len(sample) / 2):
+        return False  # a few names, such as the terms 1M, 3M and 6M
+    return (looks_like_number(sample) & ~sample.str.fullmatch(DATE)).mean() > 0.5
 
 
 def parse_numbers(
-    columns: Mapping[Hashable, pd.Series], markers: Collection[str], decimal: str | None, separator: str | None
-) -> dict[Hashable, pd.Series]:
-    """Finite float64 for the cells that are not missing.
+    columns: Mapping[str, pd.Series],
+    markers: Collection[str],
+    decimal: str | None,
+    separator: str | None,
+    notes: list[str],
+) -> dict[str, np.ndarray]:
+    """Finite float64, or NaN where a field is missing. Adds to `notes` what it did not read as it stands.
 
     Unless `decimal` gives the mark, a column's own values show it, or else those of the other columns of a text file.
     """
-    cells = {name: present(column, markers) for name, column in columns.items()}
-    bare = {name: _undressed(text) for name, text in cells.items() if not is_numeric_dtype(text)}
-    shown = {name: _mark_shown(text) for name, text in bare.items()}
+    there = {name: present(column, markers).to_numpy() for name, column in columns.items()}
+    fields = {name: column[there[name]] for name, column in columns.items()}
+    bare = {name: _undressed(text) for name, text in fields.items() if not is_numeric_dtype(text)}
+    shown = {name: _mark_shown(own.digits) for name, own in bare.items()}
     in_file = set(shown.values()) - {None} if separator else set()
     numeric_markers = pd.to_numeric(pd.Series(list(markers)).str.replace(",", "."), errors="coerce").dropna()
 
     parsed = {}
-    for name, values in cells.items():
+    for name, given in fields.items():
+        values = given
         if name in bare:
-            mark = decimal or shown[name] or (next(iter(in_file)) if len(in_file) == 1 else None)
-            values = _floats(bare[name], mark or _usual_mark(bare[name], values, separator))
+            digits, factors = bare[name]
+            mark = decimal or shown[name] or _unshown_mark(digits, given, in_file, separator, notes)
+            values = _floats(digits, mark) * factors
+            for factor, place in zip(*np.unique(factors, return_index=True), strict=True):
+                notes += [f"Read {given.iloc[place]!r} in {name!r} as {values.iloc[place]:,.15g}"] * bool(factor != 1)
         values = values.astype("float64")
         if (bad := ~np.isfinite(values.to_numpy())).any():
             raise DataError(
-                f"{_place(cells[name][bad])} is not a finite number; correct it, name it with --missing, "
+                f"{_place(given[bad])} is not a finite number; correct it, name it with --missing, "
                 "or choose other series with --columns"
             )
-        parsed[name] = values[~values.isin(numeric_markers)] if len(numeric_markers) else values
+        parsed[name] = np.full(len(there[name]), np.nan)
+        parsed[name][there[name]] = values.mask(values.isin(numeric_markers)) if len(numeric_markers) else values
     return parsed
 
 
@@ -72,15 +105,19 @@ def suspected_marker(values: pd.Series) -> float | None:
     return None
 
 
-def _undressed(text: pd.Series) -> pd.Series:
-    """Without units, and with a leading hyphen for every way of writing a negative."""
+def _undressed(text: pd.Series) -> Bare:
     if text.str.fullmatch(r"[-+\d.,eE]*\d").all():
-        return text
-    units = text.str.replace(rf"^.*?({UNIT}).*$", r"\1", regex=True)[text.str.contains(UNIT)]
-    if len(other := units[units != units.iloc[0]] if len(units) else units):
-        raise DataError(f"{_place(text[other.index])} is in another unit than {text[units.index[0]]!r}")
+        return Bare(text, np.ones(1))
+    priced = text[text.str.contains(UNIT)]
+    units = priced.str.replace(rf"^.*?({UNIT}).*$", r"\1", regex=True)
+    if len(units) and (other := units != units.iloc[0]).any():
+        raise DataError(f"{_place(priced[other])} is in another unit than {priced.iloc[0]!r}")
     text = text.str.replace(f"{GAP}*(?:{UNIT}){GAP}*|^'", "", regex=True).str.replace("\u2212", "-")
-    return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(r"^(.*\d)-$", r"-\1", regex=True)
+    text = text.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(r"^(.*\d)-$", r"-\1", regex=True)
+    factors = np.where(text.str.match(r"< ?[\d.,]"), 0.5, 1)  # below what could be measured: half of that is usual
+    for suffix, factor in SUFFIXES.items():
+        factors[text.str.endswith(suffix)] *= factor
+    return Bare(text.str.replace(rf"^(?:< ?)?(.*\d)(?:{SUFFIX})?$", r"\1", regex=True), factors)
 
 
 def _mark_shown(text: pd.Series) -> str | None:
@@ -89,18 +126,32 @@ def _mark_shown(text: pd.Series) -> str | None:
     return None if point == comma else "." if point > comma else ","
 
 
-def _usual_mark(text: pd.Series, cells: pd.Series, separator: str | None) -> str:
-    """The mark that goes with the separator. Reading 1,234 as thousands also takes a dollar sign, or a 987 nearby."""
-    mark = "," if separator == ";" else "."
+def _unshown_mark(
+    text: pd.Series, fields: pd.Series, in_file: Collection[str | None], separator: str | None, notes: list[str]
+) -> str:
+    """For a column that either mark reads: the one that the other columns show, or that goes with the separator."""
+    known = len(in_file) == 1
+    mark = str(next(iter(in_file))) if known else "," if separator == ";" else "."
+    hundreds = text[text.str.fullmatch(r"-?\d{3}")]
     grouped = text.str.contains(OTHER[mark], regex=False) & text.str.fullmatch(PATTERNS[mark])
-    if grouped.any() and not (
-        text.str.fullmatch(r"-?\d{3}").any() or (mark == "." and cells.str.contains("[$£]").any())
-    ):
-        raise DataError(
-            f"{_place(cells[grouped])} could have decimals or thousands; give the decimal mark, as in "
-            f"--decimal '{mark}' (decimal in read_series)"
-        )
+    if grouped.any() and not (known or len(hundreds) or (mark == "." and fields.str.contains("[$£]").any())):
+        raise _ambiguous(fields[grouped], mark)
+
+    # 987, 996, 1.004 has crossed a thousand. A 999 among decimals is more likely a mark for a missing value.
+    sizes, marked = hundreds[hundreds.str.lstrip("-") != "999"].astype(int).abs(), text.str.contains(mark, regex=False)
+    if len(sizes) and not grouped.any() and sizes.median() > 10 * _floats(text[marked], mark).abs().min():
+        if known or sizes.nunique() < 3:
+            raise _ambiguous(fields[marked], OTHER[mark])
+        notes.append(f"Read the mark on {_place(fields[marked])} as grouping thousands; --decimal '{mark}' if not")
+        return OTHER[mark]
     return mark
+
+
+def _ambiguous(fields: pd.Series, likelier: str) -> DataError:
+    return DataError(
+        f"{_place(fields)} could have decimals or thousands; give the decimal mark, as in --decimal '{likelier}' "
+        "(decimal in read_series)"
+    )
 
 
 def _floats(text: pd.Series, mark: str) -> pd.Series:
@@ -111,5 +162,5 @@ def _floats(text: pd.Series, mark: str) -> pd.Series:
     return text.astype("float64")
 
 
-def _place(cells: pd.Series) -> str:
-    return f"{cells.index.name} {cells.index[0]}: {str(cells.iloc[0])!r} in column {cells.name!r}"
+def _place(fields: pd.Series) -> str:
+    return f"{fields.index.name} {fields.index[0]}: {str(fields.iloc[0])!r} in column {fields.name!r}"

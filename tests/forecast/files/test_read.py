@@ -11,16 +11,6 @@ CLEAN = "date,a,b\n2024-01-12,1.5,10\n2024-01-13,2.5,\n2024-01-14,-3,30\n"
 DAYS = list(pd.date_range("2024-01-12", periods=3))
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(text, *args, **options):
-        path = tmp_path / "data.csv"
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_series(path, *args, **options)
-
-    return read
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -44,6 +34,16 @@ def read(tmp_path):
         CLEAN.replace(",\n", ",N/A\n"),
         CLEAN.replace(",\n", ",.\n"),
         "date,a,b\n2024-01-14,-3,30\n2024-01-13,2.5,\n2024-01-12,1.5,10\n",
+        CLEAN.encode("utf-16"),
+        b"\xfe\xff" + CLEAN.replace(",", "\t").encode("utf-16-be"),
+        '"date","a","b"\n"1","2024-01-12",1.5,10\n"2","2024-01-13",2.5,NA\n"3","2024-01-14",-3,30\n',
+        CLEAN + "\ndate,c,d,e\n2024-01-12,1,2,3\n2024-01-13,1,2,3\n",
+        CLEAN.replace("2024-01-14", "date,a,b\n2024-01-14"),
+        CLEAN.replace(",\n", ",:\n"),
+        CLEAN.replace(",\n", ",***\n"),
+        "YEAR,DOY,a,b\n2024,12,1.5,10\n2024,13,2.5,\n2024,14,-3,30\n",
+        "unix,date,a,b\n1705017600,2024-01-12,1.5,10\n1705104000,2024-01-13,2.5,\n1705190400,2024-01-14,-3,30\n",
+        "a,open_time,b\n1.5,1705017600000,10\n2.5,1705104000000,\n-3,1705190400000,30\n",
         "a,date,b\n1.5,2024-01-12,10\n2.5,2024-01-13,\n-3,2024-01-14,30\n",
     ],
 )
@@ -62,6 +62,9 @@ def test_ways_of_saving_a_file_agree(read, text):
         "%d.%m.%y",
         "%Y/%m/%d",
         "%Y%m%d",
+        "%Y%m%d%H",
+        "%Y%m%d%H%M",
+        "%Y%m%d%H%M%S",
         "%d %b %Y",
         '"%B %d, %Y"',
         "%d-%b-%y",
@@ -83,8 +86,41 @@ def test_months_and_quarters_are_dates(read, times):
     assert list(read("when,a\n{},1\n{},2\n".format(*times)).index) == list(pd.to_datetime(["2023-10-01", "2024-01-01"]))
 
 
-def test_iso_weeks_are_their_mondays(read):
-    assert list(read("week,a\n2020-W53,1\n2021-W01,2\n").index) == list(pd.to_datetime(["2020-12-28", "2021-01-04"]))
+@pytest.mark.parametrize(
+    "text", ["week,a\n2020-W53,1\n2021-W01,2", "week,a\n202053,1\n202101,2", "year,week,a\n2020,53,1\n2021,1,2"]
+)
+def test_iso_weeks_are_their_mondays(read, text):
+    assert list(read(text).index) == list(pd.to_datetime(["2020-12-28", "2021-01-04"]))
+
+
+@pytest.mark.parametrize("suffix", ["", ".0", "000", "000000", "000000000"])
+def test_epochs_are_dates(read, suffix):
+    assert list(read("t,a\n" + "".join(f"{day.timestamp():.0f}{suffix},1\n" for day in DAYS), time="t").index) == DAYS
+
+
+def test_large_row_numbers_are_not_epochs(read):
+    assert list(read("n,a\n1000000001,5\n1000000002,6\n").index) == [1000000001, 1000000002]
+
+
+def test_quarters_that_look_like_months(read):
+    rows, quarters = "\n3-2010,1\n4-2010,2\n1-2011,3\n", list(pd.date_range("2010-07", periods=3, freq="QS"))
+    assert list(read("quarter,a" + rows).index) == quarters
+    with pytest.raises(DataError, match="quarters or months; give --date-format %q-%Y"):
+        read("when,a" + rows)
+    assert list(read("when,a" + rows, date_format="%q-%Y").index) == quarters
+
+
+@pytest.mark.parametrize(("encoding", "given"), [("utf-8", None), ("windows-1252", None), ("cp1250", "cp1250")])
+def test_the_encoding_is_named_and_can_be_given(read, encoding, given):
+    frame = read(CLEAN.replace(",a", ",Größe in € °").encode(encoding), encoding=given)
+    assert frame.columns[0] == "Größe in € °"
+    assert f"Encoding: {encoding.upper()}" in frame.attrs["notes"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "abacus"])
+def test_a_wrong_encoding_is_refused(read, encoding):
+    with pytest.raises(DataError, match=f"not text in {encoding}"):
+        read(CLEAN.replace(",a", ",°").encode("cp1252"), encoding=encoding)
 
 
 def test_day_and_month_are_not_guessed(read):
@@ -123,6 +159,12 @@ def test_time_in_several_columns(read, text, options):
         ('1,"1,200"\n2,"1,3"', {}, [1.2, 1.3]),
         ('1,"12,34,567.5"\n2,1 300', {}, [1234567.5, 1300]),
         ('1,"1.234,5"\n2,1.300', {}, [1234.5, 1300]),
+        ("1,981\n2,987\n3,996\n4,1.004", {}, [981, 987, 996, 1004]),
+        ("1,987\n2,1.004", {"decimal": ","}, [987, 1004]),
+        ("1,101.234\n2,102\n3,99.871", {}, [101.234, 102, 99.871]),
+        ("1,1.234\n2,-999\n3,2.871", {"missing": -999}, [1.234, np.nan, 2.871]),
+        ("1,950\n2,1.5K\n3,$2M\n4,-0.5B", {}, [950, 1500, 2e6, -5e8]),
+        ("1,<1\n2,3\n3,< 0.1", {}, [0.5, 3, 0.05]),
         ("1,0.1234567890123456\n2,1e-3", {}, [0.1234567890123456, 0.001]),
         ("1,-200.0\n2,x\n3,5", {"missing": [-200, "X"]}, [np.nan, np.nan, 5]),
     ],
@@ -179,6 +221,23 @@ def test_offsets_that_follow_daylight_saving(read):
     assert hourly.index[1] - hourly.index[0] == pd.Timedelta(hours=1)
 
 
+def test_steps_on_the_local_clock_stay_on_it(read):
+    times = pd.date_range("2024-03-29", periods=20, freq="6h")
+    assert list(read(pd.Series(1, times.tz_localize("Europe/Berlin"), name="a").to_csv()).index) == list(times)
+
+
+def test_one_new_or_empty_item_does_not_stop_the_others(read):
+    rows = "".join(f"2024-01-{day},bolt,{day}\n" for day in range(10, 30))
+    frame = read(f"date,item,units\n{rows}2024-01-29,nut,3\n2024-01-29,screw,\n")
+    assert frame["unique_id"].value_counts().to_dict() == {"bolt": 20, "nut": 1}
+    assert "Skipped series that have no values: 'screw'" in frame.attrs["notes"]
+
+
+def test_terms_are_names_and_not_millions(read):
+    rows = "".join(f"2024-01-{day},{term},1.5\n" for day in range(13, 16) for term in ("1M", "3M"))
+    assert set(read("date,term,rate\n" + rows)["unique_id"]) == {"1M", "3M"}
+
+
 def test_long_names_stay_text(read):
     frame = read("unique_id,ds,y,price\nNA,2,5,0\n007,1,6,0\nNA,1,4,0\n")
     assert frame.to_numpy().tolist() == [["NA", 1, 4], ["NA", 2, 5], ["007", 1, 6]]
@@ -219,7 +278,7 @@ def test_files_without_dates_or_without_names(read, text, index, first):
     [
         ("", "no rows"),
         ("date,a\n", "no rows"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "not text in utf-8 .* --encoding"),
         (CLEAN.replace("2024-01-12", "oops"), "line 2: cannot read 'oops' as a time"),
         (CLEAN.replace("2024-01-13", "Total"), "line 3: cannot read 'Total' as a time"),
         (CLEAN.replace("1.5", "1,500.5"), "line 2 has more values than there are column names"),
@@ -233,6 +292,8 @@ def test_files_without_dates_or_without_names(read, text, index, first):
         ('date,a,b\n2024-01-12,"1,200",1\n2024-01-13,"1,300",2\n', "line 2: '1,200' in column 'a'"),
         ("date;a\n2024-01-12;1.280\n2024-01-13;1.300\n", "line 2: '1.280' in column 'a' could have decimals or"),
         ("date,a\n13/01/2024,1\n14/01/2024,1\n01/15/2024,1\n", "line 4: cannot read '01/15/2024'"),
+        ("step,a\n1,987\n2,1.004\n", "line 3: '1.004' in column 'a' could have decimals or thousands"),
+        ("step,a,b\n1,981,.5\n2,987,.5\n3,996,.5\n4,1.004,.5\n", "line 5: '1.004' in column 'a' could have"),
         ("Date,a\n45303,1\n45306,2\n", "day numbers, such as 45303"),
         ("week,a\nW2,1\nW1,2\n", "line 2: cannot read 'W2'"),
         ("year,a\n2020.5,1\n2020.6,2\n", "line 2: cannot read '2020.5'"),
