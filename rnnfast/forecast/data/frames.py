@@ -30,12 +30,12 @@ def observations(data: Data, covariates: Covariates = NO_COVARIATES, first_row: 
     frame, series = _timed(data, first_row), {}
     check_columns(frame, covariates.names)
     for name, values, extra in _series(frame, covariates):
-        if np.isinf(values).any():
+        if np.isinf(values.to_numpy()).any():
             raise DataError(f"{listing([name])} is infinite at {show(values.index[np.isinf(values)][0])}")
-        values = values.sort_index(kind="stable")
-        if not len(there := np.flatnonzero(values.notna())):
+        values = values if values.index.is_monotonic_increasing else values.sort_index(kind="stable")
+        if not len(there := np.flatnonzero(~np.isnan(values.to_numpy()))):
             raise DataError(f"{listing([name])} has no values")
-        values, repeated = _distinct(name, values.iloc[there])
+        values, repeated = _distinct(name, values if len(there) == len(values) else values.iloc[there])
         series[name] = Observed(values, extra, int(there[-1] - there[0]) + 1 - len(there) + len(values), repeated)
     if not series:
         raise DataError("the data has no series")

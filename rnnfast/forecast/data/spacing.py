@@ -250,8 +250,7 @@ def _offsets(times: np.ndarray, length: int) -> np.ndarray:
 
 
 def _wall(times: pd.Index) -> np.ndarray:
-    dates = pd.DatetimeIndex(times)
-    return _elapsed(dates.tz_localize(None) if dates.tz else dates)
+    return _elapsed(times.tz_localize(None) if isinstance(times, pd.DatetimeIndex) and times.tz else times)
 
 
 def _elapsed(times: pd.Index) -> np.ndarray:

@@ -18,7 +18,7 @@ RESAMPLED = {"1s": SECOND, "1min": MINUTE, "15min": 15 * MINUTE, "1h": HOUR, "1d
 class Placed(NamedTuple):
     observed: Observed  # without jitter, and without the values in closed slots
     steps: np.ndarray  # of each value
-    strays: pd.Index  # the times that were left out
+    strays: list[pd.Timestamp]  # the times that were left out
 
     @property
     def span(self) -> int:
@@ -83,7 +83,7 @@ def _place(name: Hashable, observed: Observed, spacing: Spacing) -> Placed:
     if spacing.unit == "wall" and isinstance(times, pd.DatetimeIndex) and times.tz:
         kept &= ~times.tz_localize(None).duplicated()  # the local clock has no slot for the hour that it repeats
     kept[-1] |= not kept.any()  # a series keeps something to forecast from
-    if not kept.all():
+    if strays := [] if kept.all() else list(times[~kept]):
         observed = observed._replace(values=observed.values[kept])
 
     ticks = spacing.ticks(observed.values.index)
@@ -94,7 +94,7 @@ def _place(name: Hashable, observed: Observed, spacing: Spacing) -> Placed:
             f"{listing([name])} goes from {show(first)} to {show(second)}, but the step is {spacing}; "
             f"{_resampling(observed)}"
         )
-    return Placed(observed, ticks // spacing.size, times[~kept])
+    return Placed(observed, ticks // spacing.size, strays)
 
 
 def _resampling(observed: Observed) -> str:

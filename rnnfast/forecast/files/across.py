@@ -72,7 +72,7 @@ def turn(
         unnamed = kind == "step" and not re.match(f"(?i){STEP_WORD}", times.index[0])
         if (unnamed or kind == "quarter") and not id and not (text and len(times) >= FEWEST_UNNAMED):
             return None
-    if kind == "month" and not month_numbers(times).is_monotonic_increasing and own:
+    if kind == "month" and own and np.ptp(np.sign(np.diff(month_numbers(times)))):
         raise DataError(
             f"the months run from {times.iloc[0]} to {times.iloc[-1]}, so the year of each is unclear; head the "
             f"columns with dates, or forecast each column over the years with --time {own[0]!r}"
@@ -104,7 +104,7 @@ def _time_in(column: pd.Series) -> str | None:
     if is_datetime64_any_dtype(column):
         return "date"
     sample = column.iloc[:50].astype(str)
-    for kind, pattern in {**HEADINGS, "year": YEAR, "step": rf"{STEP_WORD}\d+"}.items():
+    for kind, pattern in {**HEADINGS, "year": rf"{YEAR}(?:\.0)?", "step": rf"{STEP_WORD}\d+"}.items():
         # Numbers such as 2001, 2002 may as well be items, unless their column says otherwise.
         unsure = kind == "year" and not re.search(r"year|yr|^column \d+$|date|time", name)
         if sample.str.fullmatch(f"(?i){pattern}").mean() > 0.5 and not unsure:

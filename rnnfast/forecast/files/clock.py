@@ -69,7 +69,7 @@ def count_step(column: pd.Series) -> int:
 def read_times(fields: pd.DataFrame, date_format: str | None) -> pd.Index:
     """One column of times; or dates, hours and minutes; or a year, its parts, an hour and a minute."""
     first, *rest = (column for _, column in fields.items())
-    if not rest or not _mostly(first.dropna().astype(str), r"\d{4}"):
+    if not rest or not _mostly(first.dropna().astype(str), r"\d{4}(?:\.0)?"):
         times = pd.Index(first) if is_datetime64_any_dtype(first) else parse_times(_text(first), date_format)
     else:
         times, rest = _dates_in_years(_digits(_text(first)), rest)

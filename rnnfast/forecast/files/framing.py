@@ -72,13 +72,13 @@ def framed(grid: pd.DataFrame, markers: Collection[str], notes: list[str]) -> pd
 
 
 def _times_across(head: pd.DataFrame, words: pd.DataFrame) -> int | None:
-    """The first line that is about as wide as the table, if it holds a run of times after some names."""
+    """The first line that is about as wide as the table, if it holds a run of times beside some names."""
     line = head.index[head.count(axis=1) >= 0.8 * head.count(axis=1).max()][0]
     row = head.loc[line].dropna()
     times = time_headings(row)
     if times is None or not words.loc[line, row.index.difference(times.index)].all():
         return None
-    return int(line) if times.name == "date" or times.index[0] != head.columns[0] else None
+    return int(line) if times.name == "date" or len(times) < head.shape[1] else None
 
 
 def _first_table(

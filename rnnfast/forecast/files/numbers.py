@@ -70,7 +70,7 @@ def parse_numbers(
     Unless `decimal` gives the mark, a column's own values show it, or else those of the other columns of a text file.
     """
     there = {name: present(column, markers).to_numpy() for name, column in columns.items()}
-    fields = {name: column[there[name]] for name, column in columns.items()}
+    fields = {name: column if there[name].all() else column[there[name]] for name, column in columns.items()}
     bare = {name: _undressed(text) for name, text in fields.items() if not is_numeric_dtype(text)}
     shown = {name: _mark_shown(own.digits) for name, own in bare.items()}
     in_file = set(shown.values()) - {None} if separator else set()
@@ -82,9 +82,10 @@ def parse_numbers(
         if name in bare:
             digits, factors = bare[name]
             mark = decimal or shown[name] or _unshown_mark(digits, given, in_file, separator, notes)
-            values = _floats(digits, mark) * factors
-            for factor, place in zip(*np.unique(factors, return_index=True), strict=True):
-                notes += [f"Read {given.iloc[place]!r} in {name!r} as {values.iloc[place]:,.15g}"] * bool(factor != 1)
+            values = _floats(digits, mark)
+            if (changed := factors != 1).any():
+                values *= factors
+                notes.append(f"Read {_place(given[changed])} as {values[changed].iloc[0]:,.15g}, and others like it")
         values = values.astype("float64")
         if (bad := ~np.isfinite(values.to_numpy())).any():
             raise DataError(

@@ -79,9 +79,7 @@ def read_series(
     if id is None:
         _check_known("series", wanted, others)
     else:
-        if (unnamed := fields[id].isna()).any():
-            raise DataError(f"{fields.index.name} {unnamed.idxmax()}: {id} is empty")
-        ids = fields[id].astype(str)
+        ids = _series_names(fields[id], notes)
         times = times if time else pd.Index(ids.groupby(ids).cumcount())
         if kept := [name for name in wanted if name not in others]:
             _check_known("series", kept, list(ids.unique()))
@@ -134,6 +132,16 @@ def _id_column(text: pd.DataFrame, times: pd.Index) -> str | None:
         if clashes < 0.01 if distinct <= 0.75 * len(times) else not clashes and counts.max() >= 0.8 * distinct:
             return str(name)
     return None
+
+
+def _series_names(column: pd.Series, notes: list[str]) -> pd.Series:
+    if column.hasnans:
+        raise DataError(f"{column.index.name} {column.isna().idxmax()}: {column.name} is empty")
+    names = column.astype(str).str.normalize("NFC")  # an accent can be stored in two ways that look the same
+    distinct = names.drop_duplicates()
+    if (alike := distinct.str.normalize("NFKC").str.casefold().str.rstrip(".").duplicated(keep=False)).any():
+        notes.append(f"Warning: {listing(distinct[alike], 4)} are spelt almost alike, but count as separate series")
+    return names
 
 
 def _series_columns(fields: pd.DataFrame, numeric: list[str], others: list[str], long: bool) -> list[str]:

@@ -51,12 +51,10 @@ def read_table(path: Path, markers: Collection[str], sheet: str | None, encoding
 
 def _decoded(path: Path, encoding: str | None) -> tuple[bytes, str]:
     """The file in UTF-8, and the encoding that it has."""
+    data = path.read_bytes()
+    encoding = encoding or UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).original_encoding or "utf-8"
     try:
-        if encoding:
-            text = path.read_bytes().decode(encoding).removeprefix("\ufeff")
-        else:
-            found = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-            text, encoding = found.unicode_markup or "", found.original_encoding or "utf-8"
+        text = data.decode(encoding).removeprefix("\ufeff")
         if "\0" in text[:SAMPLE]:
             raise UnicodeError("it has null characters")
     except (UnicodeError, LookupError) as error:

@@ -233,6 +233,12 @@ def test_one_new_or_empty_item_does_not_stop_the_others(read):
     assert "Skipped series that have no values: 'screw'" in frame.attrs["notes"]
 
 
+def test_names_that_look_alike_are_merged_or_pointed_out(read):
+    frame = read("unique_id,ds,y\ncaf\u00e9,1,1\ncafe\u0301,2,1\nBolt,1,1\nbolt,2,1\n")
+    assert frame["unique_id"].nunique() == 3
+    assert any("'Bolt', 'bolt' are spelt almost alike" in note for note in frame.attrs["notes"])
+
+
 def test_terms_are_names_and_not_millions(read):
     rows = "".join(f"2024-01-{day},{term},1.5\n" for day in range(13, 16) for term in ("1M", "3M"))
     assert set(read("date,term,rate\n" + rows)["unique_id"]) == {"1M", "3M"}
