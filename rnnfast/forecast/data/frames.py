@@ -30,12 +30,12 @@ def observations(data: Data, covariates: Covariates = NO_COVARIATES, first_row: 
     frame, series = _timed(data, first_row), {}
     check_columns(frame, covariates.names)
     for name, values, extra in _series(frame, covariates):
-        if np.isinf(values).any():
+        if np.isinf(values.to_numpy()).any():
             raise DataError(f"{listing([name])} is infinite at {show(values.index[np.isinf(values)][0])}")
-        values = values.sort_index(kind="stable")
-        if not len(there := np.flatnonzero(values.notna())):
+        values = values if values.index.is_monotonic_increasing else values.sort_index(kind="stable")
+        if not len(there := np.flatnonzero(~np.isnan(values.to_numpy()))):
             raise DataError(f"{listing([name])} has no values")
-        values, repeated = _distinct(name, values.iloc[there])
+        values, repeated = _distinct(name, values if len(there) == len(values) else values.iloc[there])
         series[name] = Observed(values, extra, int(there[-1] - there[0]) + 1 - len(there) + len(values), repeated)
     if not series:
         raise DataError("the data has no series")
@@ -72,7 +72,7 @@ def _distinct(name: Hashable, values: pd.Series) -> tuple[pd.Series, tuple[pd.Ti
     groups = values.groupby(level=0)
     counts, single = groups.nunique(), groups.first()
     clashes = counts.index[counts > 1]
-    if len(clashes) and (counts.max() > 2 or not _clock_went_back(clashes, counts.index)):
+    if len(clashes) and (counts.max() > 2 or not clock_went_back(clashes, counts.index)):
         raise DataError(
             f"{listing([name])} has different values at the same time, {show(clashes[0])}; combine them, as with "
             f"--resample {'1d' if isinstance(clashes, pd.DatetimeIndex) else 1} and --how sum, mean or last, or name "
@@ -81,7 +81,7 @@ def _distinct(name: Hashable, values: pd.Series) -> tuple[pd.Series, tuple[pd.Ti
     return single.where(counts == 1, groups.mean()), tuple(clashes)
 
 
-def _clock_went_back(repeated: pd.Index, times: pd.Index) -> bool:
+def clock_went_back(repeated: pd.Index, times: pd.Index) -> bool:
     """Whether these are what the end of daylight saving repeats: an hour a year, on a night in autumn."""
     if not isinstance(repeated, pd.DatetimeIndex) or repeated.tz or pd.DatetimeIndex(times).hour.nunique() < 5:
         return False
