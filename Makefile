@@ -16,7 +16,7 @@ test-cuda-13.0: build/cuda-13.0/ready
 	build/cuda-13.0/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal tests/cuda $(ARGS)
 
 stress: .venv/test-ready
-	RNNFAST_TEST_CASES=10000 $(BIN)/python -m pytest --numprocesses auto tests/cpu/test_differential.py
+	RNNFAST_TEST_CASES=10000 $(BIN)/python -m pytest --numprocesses auto tests/cpu/test_differential.py tests/cpu/test_histories.py
 
 lint: .venv/test-ready
 	mkdir -p build/mypy && ln -sfn ../../kernels build/mypy/rnnfast_kernels

@@ -1,5 +1,6 @@
 """Seeded draws of a layer and a call, for the property tests of both back ends."""
 
+import os
 import random
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import rnnfast
 
 CLASSES = {"lstm": rnnfast.LSTM, "gru": rnnfast.GRU, "rnn": rnnfast.RNN}
 KINDS = ["LSTM", "GRU", "RNN"]
+DRAWS = int(os.environ.get("RNNFAST_TEST_CASES", 150))  # `make stress` sets this
 
 
 class Case(NamedTuple):
@@ -33,6 +35,13 @@ def random_state(layer, batch):
     count = layer.num_layers * (2 if layer.bidirectional else 1)
     h, c = (torch.randn(count, batch, n).to(like) for n in (layer.proj_size or layer.hidden_size, layer.hidden_size))
     return (h, c) if isinstance(layer, torch.nn.LSTM) else h
+
+
+def relaid(tensor, rng):
+    """The same values with their axes in another order in memory, or with gaps between the rows."""
+    order = rng.sample(range(tensor.dim()), tensor.dim())
+    gapped = torch.nn.functional.pad(tensor.permute(order), (0, rng.choice((0, 1, 7))), value=torch.nan)
+    return gapped.contiguous()[..., : tensor.shape[order[-1]]].permute(*map(order.index, range(tensor.dim())))
 
 
 def draw_case(

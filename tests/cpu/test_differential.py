@@ -1,24 +1,20 @@
-"""Drawn calls, on fenced memory, are as near to float64 as torch is. `make stress` runs 10,000 of them."""
+"""Drawn calls, on fenced memory, are as near to float64 as their arithmetic allows. `make stress` runs 10,000."""
 
-import copy
-import os
 import random
-from unittest import mock
+from functools import partial
 
 import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
 import rnnfast
-from rnnfast import engine, reference
-from rnnfast_kernels.cells import NORM_EPSILON
 from rnnfast_kernels.cpu.plan import launch
-from tests.cases import KINDS, draw_case
-from tests.compare import TOLERANCES, assert_close, results
+from tests.cases import DRAWS, KINDS, Case, draw_case, relaid
+from tests.compare import TOLERANCES, assert_close, inferred, results
+from tests.judge import Judge, assert_right_twice, convert, runs_in_torch
 
-CASES = int(os.environ.get("RNNFAST_TEST_CASES", 150))
-ROUNDINGS = 4
+ATTEMPTS = 12
+PLANTED = {torch.float64: 1e-10, torch.float32: 0.01, torch.float16: 0.01, torch.bfloat16: 0.1}
 REGIMES = {  # factors on the input, the weights and the biases
     "ordinary": (1, 1, 1),
     "saturated": (30, 1, 30),
@@ -27,99 +23,14 @@ REGIMES = {  # factors on the input, the weights and the biases
 }
 
 
-def convert(values, function):
-    return pytree.tree_map_only(torch.Tensor, lambda t: function(t) if t.is_floating_point() else t, values)
-
-
-def relaid(tensor, rng):
-    """The same values with their axes in another order in memory, or with gaps between the rows."""
-    order = rng.sample(range(tensor.dim()), tensor.dim())
-    gapped = torch.nn.functional.pad(tensor.permute(order), (0, rng.choice((0, 1, 7))), value=torch.nan)
-    return gapped.contiguous()[..., : tensor.shape[order[-1]]].permute(*map(order.index, range(tensor.dim())))
-
-
-def on_reference(layer, x, hx, options):
-    with engine.reference_only():
-        return results(layer, x, hx, **options)
-
-
-def with_roundings(layer, x, hx, options, eps, seed):
-    """The reference's results when each input, weight, product and activation is off by one rounding, up or down."""
-    generator, layer = torch.Generator().manual_seed(seed), copy.deepcopy(layer)
-
-    def nudged(tensor):
-        return tensor * (1 + eps * (2 * torch.randint(2, tensor.shape, generator=generator).double() - 1))
-
-    def in_place(tensor):
-        """Unseen by autograd, so that an activation's gradient is worked out from its rounded output."""
-        tensor.data.copy_(nudged(tensor.data))
-        return tensor
-
-    def rounded(tensor):
-        tensor = nudged(tensor)
-        tensor.register_hook(nudged)  # and so is its gradient
-        return tensor
-
-    def product(value, gain, bias):
-        """Every product of the reference comes here. A norm's gradient is a difference of rounded terms."""
-        value = rounded(value)
-        if gain is not None:
-            centred = value - rounded(value.mean(-1, keepdim=True))
-            value = rounded(centred) * rounded((centred.square().mean(-1, keepdim=True) + NORM_EPSILON).rsqrt()) * gain
-        return rounded(value if bias is None else value + bias)
-
-    for parameter in layer.parameters():
-        in_place(parameter)
-    activations = {"tanh": lambda x: in_place(x.tanh()), "sigmoid": lambda x: in_place(x.sigmoid())}
-    with (
-        mock.patch.dict(reference.ACTIVATIONS, activations),
-        mock.patch.object(reference, "_normalise", product),
-    ):
-        return on_reference(layer, *convert((x, hx), nudged), options)
-
-
-def errors(actual, expected):
-    return {name: (actual[name].double() - tensor).abs().max().item() for name, tensor in expected.items()}
-
-
-def assert_as_accurate_as_torch(layer, x, hx, options):
-    """Each error is at most twice that of torch's operations in the same dtype, or a few roundings.
-
-    A rounding is measured by what it does: a recurrence with large weights magnifies one by orders of magnitude.
-    """
-    actual, dtype = results(layer, x, hx, **options), x.data.dtype
-    exact, inputs = copy.deepcopy(layer).double(), convert((x, hx), torch.Tensor.double)
-    expected = on_reference(exact, *inputs, options)
-    own = errors(actual, expected)
-    eps = torch.finfo(dtype).eps
-    limits = {name: ROUNDINGS * eps * tensor.abs().max().item() for name, tensor in expected.items()}
-
-    def excess():
-        return {name: f"{own[name]:.3g} > {limits[name]:.3g}" for name in own if not own[name] <= limits[name]}
-
-    def allow(factor, other):
-        limits.update({name: max(limits[name], factor * error) for name, error in errors(other, expected).items()})
-
-    if excess():
-        allow(2, on_reference(layer, x, hx, options))
-    for seed in range(8):
-        if excess():
-            allow(ROUNDINGS, with_roundings(exact, *inputs, options, eps, seed))
-    if failures := excess():
-        pytest.fail(str(failures))
-
-
-@pytest.mark.parametrize("seed", range(CASES))
-def test_drawn_call(seed, fences, threads, monkeypatch):
-    rng = random.Random(-seed - 1)
-    dtype = rng.choice((torch.float32,) * 5 + (torch.float64,) * 3 + (torch.float16, torch.bfloat16))
+def draw(rng, dtype, fences):
     sizes = {"hidden": range(1, rng.choice((18, 70, 200))), "batch": range(1, rng.choice((4, 30, 120)))}
-    layer, x, hx, options = draw_case(seed, packed=rng.random() < 0.3, dtype=dtype, steps=range(1, 13), **sizes)
-    monkeypatch.setattr(launch, "CORES", 8)  # plans for more threads than this machine may have
-    threads(rng.choice((1, 2, 3, 8)))
-
-    # 16-bit results are float32 ones rounded once, and float16 has no room for the extremes.
-    regime = rng.choice(list(REGIMES)) if dtype.itemsize > 2 else "ordinary"
+    layer, x, hx, options = draw_case(
+        rng.getrandbits(32), packed=rng.random() < 0.3, dtype=dtype, steps=range(1, 13), **sizes
+    )
+    regime = "ordinary" if dtype == torch.float16 else rng.choice(list(REGIMES))  # it has no room for the extremes
+    if dtype.itemsize == 2 and layer.weight_dropout:
+        layer.weight_dropout = 0.5  # the weights are scaled in their own dtype, and only doubling them is exact
     on_input, on_weights, on_biases = REGIMES[regime]
     for name, parameter in layer.named_parameters():
         factor = on_biases if name.startswith("bias") else on_weights
@@ -129,7 +40,42 @@ def test_drawn_call(seed, fences, threads, monkeypatch):
     x, hx = convert((x, hx), lambda tensor: tensor * on_input)
     if rng.random() < 0.5 and not isinstance(x, PackedSequence):
         x, hx = convert((x, hx), lambda tensor: relaid(tensor, rng))
-    assert_as_accurate_as_torch(layer, *convert((x, hx), fences.copy), options)
+    return Case(layer, *convert((x, hx), fences.copy), options)
+
+
+def assert_planted_errors_are_caught(judge, found, size, rng):
+    """In each tensor in turn: all its values off by `size`, and one value off by that share of the largest."""
+    for name, tensor in found.items():
+        if scale := tensor.abs().max():
+            spoilt = tensor.detach().flatten().clone()
+            spoilt[rng.randrange(len(spoilt))] += size * scale
+            for wrong in (tensor * (1 + size), tensor * (1 - size), spoilt.view(tensor.shape)):
+                assert judge.faults({name: wrong}), f"an error of {size} in {name} would pass"
+
+
+@pytest.mark.parametrize("seed", range(DRAWS))
+def test_drawn_call(seed, fences, threads, monkeypatch):
+    """A chaotic or saturated call may have tensors that cannot be judged. The seed then draws another."""
+    rng = random.Random(seed)
+    dtype = rng.choice((torch.float32,) * 5 + (torch.float64,) * 3 + (torch.float16, torch.bfloat16))
+    monkeypatch.setattr(launch, "CORES", 8)  # plans for more threads than this machine may have
+    count = rng.choice((1, 2, 3, 8))
+
+    for _ in range(ATTEMPTS):
+        layer, x, hx, options = case = draw(rng, dtype, fences)
+        calls = [partial(call, layer, x, hx, **options) for call in (results, inferred)]
+        if dtype.itemsize == 2 and any(map(runs_in_torch, calls)):
+            continue
+        threads(1)
+        judge = Judge(*case)
+        threads(count)
+        found, _ = (assert_right_twice(judge, call) for call in calls)
+        assert found.keys() == judge.expected.keys()
+        if not judge.blunt:
+            threads(1)
+            assert_planted_errors_are_caught(judge, found, PLANTED[dtype], rng)
+            return
+    pytest.fail(f"none of {ATTEMPTS} calls could be judged in full")
 
 
 @pytest.mark.parametrize("kind", KINDS)
