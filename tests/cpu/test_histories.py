@@ -168,9 +168,7 @@ def test_drawn_history(seed):
     torch.manual_seed(seed)
     history = History(rng)
     changes = [name for name in vars(History) if name.startswith("change_")] + ["change_option", "change_weight"] * 2
-    print(
-        type(history.module), history.settings, history.layout, history.state
-    )  # shown on a failure
+    print(type(history.module), history.settings, history.layout, history.state)  # shown on a failure
 
     for turn in range(1 + CHANGES):
         torch.manual_seed(rng.getrandbits(32))
