@@ -19,7 +19,7 @@ from rnnfast.forecast.charts.explore import Explorer
 from rnnfast.forecast.data.covariates import Covariates
 from rnnfast.forecast.data.frames import observations
 from rnnfast.forecast.data.panel import Panel
-from rnnfast.forecast.errors import DataError, check_count, show
+from rnnfast.forecast.errors import DataError, amount, check_count, show
 from rnnfast.forecast.files.output import write_table
 from rnnfast.forecast.files.read import read_series
 from rnnfast.forecast.forecaster import Forecaster
@@ -76,24 +76,24 @@ def backtest(args: Namespace) -> None:
         first = min(one.times[one.targets[0, 0]] for one in forecasts)
         windows = f"{sum(len(one.targets) for one in forecasts):,} windows of {forecasts[0].targets.shape[1]} steps"
         _note(args, f"Scored {windows} from {show(first)}; the season is {scores.attrs['season']}")
-        formats: Any = {name: "{:.1%}".format if "coverage" in str(name) else "{:.4g}".format for name in scores}
+        formats: Any = {name: "{:.1%}".format if "coverage" in str(name) else amount for name in scores}
         output(sys.stdout, lambda out: print(scores.to_string(formatters=formats, col_space=10), file=out))
 
 
 def explore(args: Namespace) -> None:
     if not find_spec("bokeh"):
         raise ModuleNotFoundError('the page needs Bokeh; in the source folder, run: pip install ".[explore]"')
-    from rnnfast.forecast.charts import page
+    from rnnfast.forecast.charts import server
 
     check_count("port", args.port, 0, 65535)
-    with page.listen(args.port) as listener:  # a port that is taken is refused before training
+    with server.listen(args.port) as listener:  # a port that is taken is refused before training
         model, data = _fit_earlier(args)
         if processes.rank():
             return
         with _outputs(args, model):
             explorer = Explorer(model.fitted, model.fitted.lay_out(data), args.start, args.horizon)
         if not process.terminating.is_set():
-            page.serve(explorer, listener, browse=not args.no_browser)
+            server.serve(explorer, listener, browse=not args.no_browser)
 
 
 def _check(args: Namespace) -> None:

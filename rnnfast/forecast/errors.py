@@ -18,6 +18,11 @@ def show(time: object) -> str:
     return str(time).removesuffix(" 00:00:00")
 
 
+def amount(value: float) -> str:
+    """Four digits or more, as people write numbers: 12,345,678 and 0.001235."""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
 def check_count(name: str, value: object, least: int = 1, most: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")

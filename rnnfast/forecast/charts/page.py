@@ -1,76 +1,74 @@
-"""The explorer's page and its server. Bokeh's scripts are served from the installed package, on loopback only."""
+"""The explorer's page.
 
-import asyncio
-import socket
-import webbrowser
-from contextlib import suppress
+Only the browser writes to the controls, and only the server to the chart. If both wrote to a control, their messages
+could cross, and leave each with the other's value.
+"""
+
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from bokeh.document import Document
+from bokeh.events import DocumentReady
 from bokeh.layouts import column, row
-from bokeh.models import ColumnDataSource, HoverTool
+from bokeh.models import ColumnDataSource, CustomJS, CustomJSTickFormatter, HoverTool, NoOverlap, PlainText
+from bokeh.models.annotations import Title
 from bokeh.models.widgets import Paragraph, RadioButtonGroup, Select, Slider
 from bokeh.plotting import figure
-from bokeh.server.server import BaseServer
-from bokeh.server.tornado import BokehTornado
-from bokeh.settings import settings as bokeh_settings
-from tornado.httpserver import HTTPServer
-from tornado.ioloop import IOLoop
 
 from rnnfast.forecast.charts.explore import SHORTEST_HISTORY, Explorer, View
-from rnnfast.forecast.charts.plot import FORECAST_COLOUR, HISTORY_COLOUR, TRUTH_COLOUR, local
-from rnnfast.forecast.errors import DataError, show
+from rnnfast.forecast.charts.plot import FORECAST_COLOUR, HISTORY_COLOUR, TRUTH_COLOUR, local, lone
+from rnnfast.forecast.errors import DataError, amount, show
 from rnnfast.forecast.limits import MOST
 
-LOOPBACK = "127.0.0.1"
+PARTS = ["Training data", "Test data"]
+FIELDS = {
+    "past": ["time", "value", "lone"],
+    "ahead": ["time", "forecast", "low", "high", "truth", "lone", "only", "bar"],
+    "tips": ["x", "y", "time", "text"],
+}
 REDRAW_DELAY = 30  # milliseconds. The changes of a dragged slider share one redraw, so they cannot queue up
-
-
-def listen(port: int) -> socket.socket:
-    listener = socket.create_server((LOOPBACK, port))
-    listener.setblocking(False)
-    return listener
-
-
-def serve(explorer: Explorer, listener: socket.socket, *, browse: bool) -> None:
-    """Until Ctrl-C."""
-    port = listener.getsockname()[1]
-
-    async def run() -> None:
-        bokeh_settings.resources.set_value("server")  # whatever BOKEH_RESOURCES says
-        # The data travels only over the websocket, which refuses pages of any other origin.
-        origins = [f"{LOOPBACK}:{port}", f"localhost:{port}"]
-        app = BokehTornado({"/": lambda document: Page(explorer).fill(document)}, extra_websocket_origins=origins)
-        server = HTTPServer(app)
-        server.add_socket(listener)
-        BaseServer(IOLoop.current(), app, server).start()
-        print(f"Serving http://{origins[0]}/ until Ctrl-C", flush=True)
-        if browse:
-            await asyncio.to_thread(webbrowser.open, f"http://{origins[0]}/")
-        await asyncio.Event().wait()
-
-    with suppress(KeyboardInterrupt):
-        asyncio.run(run())
+TEMPLATE: Any = (
+    """{% block preamble %}<meta name="viewport" content="width=device-width, initial-scale=1">{% endblock %}"""
+)
+TIP = '<b>@time</b><div style="white-space: pre">@text</div>'
+# Another series keeps the position, and so the date. Another part starts where there is a whole history to show.
+FIT_POSITION = """
+const [first, cut, stop] = bounds[Number(series.value)]
+const [start, last] = part.active == 1 ? [cut, stop - 1] : [first, cut - 1]
+const wanted = cb_obj === part ? first + history.value - shortest : position.value
+const value = Math.max(start, Math.min(wanted, last))
+position.setv({start, end: Math.max(last, start + 1), value, disabled: last <= start})
+"""
+# Bokeh gives a slider's handle no name for a screen reader, and makes a new one when the range changes.
+NAME_HANDLES = """
+for (const [label, slider] of Object.entries(sliders)) {
+    const root = Bokeh.index.find_one(slider).shadow_el
+    const name = () => root.querySelector("[role=slider]")?.setAttribute("aria-label", label)
+    name()
+    new MutationObserver(name).observe(root, {childList: true, subtree: true})
+}
+"""
 
 
 class Page:
-    """One visitor's controls and chart. Names appear only in `Select` and `Paragraph`, which show text as text."""
+    """One visitor's controls and chart. Names appear only where Bokeh shows text as text."""
 
     def __init__(self, explorer: Explorer) -> None:
         self.explorer, self.names, self.waiting = explorer, list(explorer.panel.tracks), False
-        settings = explorer.fitted.layout.settings
+        history, places = explorer.fitted.layout.settings.history, explorer.positions(self.names[0], test=True)
         options: Any = [(str(place), str(name)) for place, name in enumerate(self.names)]
         self.series = Select(title="Series", value="0", options=options, name="series", sizing_mode="stretch_width")
-        self.part = RadioButtonGroup(labels=["Training data", "Test data"], active=1, name="part")
-        self.position = _slider("Position", 0, 1, 0)
-        self.history = _slider("History length", SHORTEST_HISTORY, 2 * settings.history, settings.history)
+        self.part = RadioButtonGroup(labels=PARTS, active=1, name="part", sizing_mode="stretch_width")
+        self.position = _slider("Position", places.start, max(places.stop - 1, places.start + 1), places.start)
+        self.position.update(title=None, show_value=False, disabled=len(places) < 2)
+        self.date = Paragraph(name="date", margin=(5, 5, -10, 5))  # the slider's label
+        self.history = _slider("History length", SHORTEST_HISTORY, 2 * history, history)
         self.horizon = _slider("Horizon", 1, min(4 * explorer.horizon, MOST["horizon"]), explorer.horizon)
         self.samples = _slider("Samples", 1, 200, 20)
-        self.width = _slider("Band width (standard deviations)", 0, 4, 2, step=0.1)
-        self.caption = Paragraph(name="caption", disable_math=True, sizing_mode="stretch_width")
-        self.past, self.ahead = ColumnDataSource(name="past"), ColumnDataSource(name="ahead")
+        self.level = _slider("Band (%)", 50, 99, 80)
+        self.title, self.caption = Title(name="title"), Paragraph(name="caption", disable_math=True)
+        self.past, self.ahead, self.tips = (ColumnDataSource(name=name) for name in FIELDS)
 
     def fill(self, document: Document) -> None:
         def changed(attr: str, old: Any, new: Any) -> None:
@@ -78,79 +76,108 @@ class Page:
                 self.waiting = True
                 document.add_timeout_callback(self._redraw, REDRAW_DELAY)
 
-        self._place()
-        self._redraw()
-        sliders = self.position, self.history, self.horizon, self.samples, self.width
-        self.series.on_change("value", lambda attr, old, new: self._place(keep=True), changed)
-        self.part.on_change("active", lambda attr, old, new: self._place(), changed)
+        sliders = self.position, self.history, self.horizon, self.samples, self.level
+        labels = {slider.title or "Position": slider for slider in sliders}
+        document.js_on_event(DocumentReady, CustomJS(args={"sliders": labels}, code=NAME_HANDLES))
+        parts = [(self.explorer.positions(name, False), self.explorer.positions(name, True)) for name in self.names]
+        shared = {name: getattr(self, name) for name in ("series", "part", "position", "history")}
+        bounds = [[training.start, test.start, test.stop] for training, test in parts]
+        fit = CustomJS(args=shared | {"bounds": bounds, "shortest": SHORTEST_HISTORY}, code=FIT_POSITION)
+        for control, field in (self.series, "value"), (self.part, "active"):
+            control.js_on_change(field, fit)
+            control.on_change(field, changed)
         for slider in sliders:
             slider.on_change("value", changed)
-        controls = column(self.series, self.part, *sliders, width=270, spacing=10)
-        chart = column(self._chart(), self.caption, sizing_mode="stretch_both")
-        document.title = "rnnfast explore"
-        document.add_root(row(controls, chart, sizing_mode="stretch_both", spacing=16, styles={"padding": "16px"}))
+        self._redraw()
+
+        # Where both do not fit side by side, the controls go below the chart.
+        controls = column(self.series, self.part, self.date, *sliders, spacing=8, styles={"flex": "1 1 250px"})
+        chart = column(self._chart(), self.caption, styles={"flex": "20 1 440px", "min-width": "0"})
+        styles = {"flex-wrap": "wrap-reverse", "align-items": "flex-end", "padding": "12px", "box-sizing": "border-box"}
+        document.title, document.template = "rnnfast explore", TEMPLATE
+        document.add_root(row(controls, chart, sizing_mode="stretch_width", spacing=16, styles=styles))
 
     def _chart(self) -> figure:
-        dated = isinstance(self.explorer.panel.tracks[self.names[0]].times, pd.DatetimeIndex)
+        times = self.explorer.panel.tracks[self.names[0]].times
+        dated = isinstance(times, pd.DatetimeIndex)
+        when = "Step" if not dated else "Date" if self.explorer.panel.spacing.unit in ("day", "month") else "Time"
+        zone = getattr(times, "tz", None)
         options: Any = {"x_axis_type": "datetime" if dated else "linear", "tools": "pan,box_zoom,wheel_zoom,reset,save"}
-        chart = figure(sizing_mode="stretch_both", min_height=320, **options)
+        options |= {"x_axis_label": f"{when} ({zone})" if zone else when, "y_axis_label": "Value", "title": self.title}
+        height = ":host { height: clamp(300px, min(80vh, 95vw), 900px) !important }"
+        chart = figure(name="chart", sizing_mode="stretch_width", stylesheets=[height], **options)
         chart.toolbar.logo = None  # it links to a web site
-        past: Any = {"source": self.past}
-        ahead: Any = {"source": self.ahead}
-        chart.varea("time", "low", "high", **ahead, color=FORECAST_COLOUR, alpha=0.18, legend_label="band")
-        chart.line("time", "value", **past, color=HISTORY_COLOUR, line_width=1.5, legend_label="history")
-        chart.line("time", "truth", **ahead, color=TRUTH_COLOUR, line_width=1.5, legend_label="truth")
-        line = chart.line("time", "forecast", **ahead, color=FORECAST_COLOUR, line_width=2.5, legend_label="forecast")
-        tips: Any = [(name, f"@{name}") for name in ("forecast", "truth", "low", "high")]
-        chart.add_tools(HoverTool(renderers=[line], tooltips=tips, mode="vline"))
+        chart.xaxis.major_label_policy = NoOverlap(min_distance=12)
+        chart.yaxis.formatter = _ticks(grouped=True)
+        if not dated:
+            chart.xaxis.formatter = _ticks(grouped=False)
+
+        ahead: Any = {"source": self.ahead, "color": FORECAST_COLOUR}
+        for source, field, label, colour in (
+            (self.past, "value", "history", HISTORY_COLOUR),
+            (self.ahead, "truth", "truth", TRUTH_COLOUR),
+        ):
+            real: Any = {"source": source, "color": colour, "legend_label": label}
+            chart.line("time", field, line_width=1.5, **real)
+            chart.scatter("time", "lone", size=5, **real)
+        chart.line("time", "forecast", line_width=2.5, legend_label="forecast", **ahead)
+        chart.scatter("time", "only", size=7, **ahead)  # one step that is joined to nothing has no line and no area
+        chart.segment("time", "low", "time", "high", line_width=8, alpha="bar", **ahead)
+        chart.varea("time", "low", "high", alpha=0.18, legend_label="band", level="underlay", **ahead)
+        anchors = chart.line("x", "y", source=self.tips, alpha=0)
+        chart.add_tools(HoverTool(renderers=[anchors], tooltips=TIP, mode="vline", line_policy="nearest"))
         legend = chart.legend[0]
-        legend.update(orientation="horizontal", spacing=16, border_line_color=None)
+        legend.update(orientation="horizontal", spacing=8, padding=0, margin=4, border_line_color=None)
         chart.add_layout(legend, "above")
+        # After a pan or a zoom, Bokeh no longer fits the axes to new data.
+        self.tips.js_on_change("data", CustomJS(args={"chart": chart}, code="chart.reset.emit()"))
         return chart
-
-    def _positions(self) -> range:
-        return self.explorer.positions(self.names[int(self.series.value)], test=self.part.active == 1)
-
-    def _place(self, keep: bool = False) -> None:
-        """Fits the position to the chosen series and part. It starts where there is a whole history to show."""
-        if places := self._positions():
-            wanted = self.position.value if keep else self.history.value - 1
-            value = min(max(wanted, places[0]), places[-1])
-            # The browser gets each change alone. It would clamp a value outside the range, and send that back.
-            self.position.update(start=min(self.position.start, value), end=max(self.position.end, value))
-            self.position.value = value
-            self.position.update(start=places[0], end=max(places[-1], places[0] + 1))
 
     def _redraw(self) -> None:
         self.waiting = False
-        name, places = self.names[int(self.series.value)], self._positions()
+        name, test = self.names[int(self.series.value)], self.part.active == 1
+        self.title.text = PlainText(text=f"{name}, {PARTS[test].lower()}")
+        self.date.text = "Position"
         try:
-            if not places:
-                raise DataError("it has no data in this part")
-            position = int(min(self.position.value, places[-1]))
-            sizes = (int(slider.value) for slider in (self.history, self.horizon, self.samples))
-            self._draw(self.explorer.view(name, position, *sizes))
+            if not (places := self.explorer.positions(name, test)):
+                raise DataError(f"it has too few values for a forecast of {PARTS[test].lower()}")
+            position, track = int(np.clip(self.position.value, places[0], places[-1])), self.explorer.panel.tracks[name]
+            self.date.text = f"Position: {show(track.times[position - track.start])}"
+            history, horizon, samples = (int(slider.value) for slider in (self.history, self.horizon, self.samples))
+            self._draw(self.explorer.view(name, position, history, horizon, samples, float(self.level.value)))
         except DataError as error:
-            self.caption.text = f"{name}: {error}"
-            for source in self.past, self.ahead:
-                source.data = {str(field): [] for field in source.data}
+            self.caption.text = f"{name}: no forecast, since {error}"
+            for source in self.past, self.ahead, self.tips:
+                source.data = {field: [] for field in FIELDS[str(source.name)]}
 
     def _draw(self, view: View) -> None:
-        forecast, track = view.forecast, self.explorer.panel.tracks[view.forecast.name]
-        times, last = local(track.times[view.history]), track.filled[view.history][-1]
-        mean, half = forecast.mean[0], self.width.value * forecast.std[0]
-        curves = {"forecast": mean, "truth": view.truth, "low": mean - half, "high": mean + half}
-        self.past.data = {"time": times, "value": track.values[view.history]}
-        self.ahead.data = {"time": np.r_[times[-1:], local(forecast.times[forecast.targets[0]])]} | {
-            field: np.r_[last, curve] for field, curve in curves.items()
+        history, truth, steps = view.history.to_numpy(), view.truth.to_numpy(), len(view.forecast)
+        ahead = {
+            str(field): np.r_[np.full(len(truth) - steps, np.nan), view.forecast[field]] for field in view.forecast
         }
-        text = f"{forecast.name}: {len(mean)} steps after {show(track.times[view.history][-1])}."
-        if (known := ~np.isnan(view.truth)).any():
-            misses = np.abs(view.truth - mean)[known]
-            text += f" Mean absolute error {misses.mean():.4g}; the band holds {(misses <= half[known]).mean():.0%}."
-        self.caption.text = text
+        if len(truth) == steps + 1:  # without a gap, the fan opens from the last value, if the file has it
+            for curve in ahead.values():
+                curve[0] = truth[0]
+        only = lone(ahead["forecast"])
+        ahead |= {"truth": truth, "lone": lone(truth), "only": only, "bar": 0.18 * ~np.isnan(only)}
+        self.past.data = {"time": local(view.history.index), "value": history, "lone": lone(history)}
+        self.ahead.data = {"time": local(view.truth.index), **ahead}
+
+        real = pd.concat([view.history, view.truth.iloc[1:]])
+        texts = [f"value {amount(value)}" if pd.notna(value) else "no value in the file" for value in real]
+        for at, one in enumerate(view.forecast.to_dict("records"), start=-steps):
+            band = f"{self.level.value:g}% band {amount(one['low'])} to {amount(one['high'])}"
+            texts[at] += f"\nforecast {amount(one['forecast'])}\n{band}"
+        heights = pd.Series(np.r_[real.iloc[:-steps], view.forecast["forecast"]]).ffill().bfill().to_numpy()
+        self.tips.data = {"x": local(real.index), "y": heights, "time": list(map(show, real.index)), "text": texts}
+        self.caption.text = view.caption
 
 
-def _slider(title: str, start: float, end: float, value: float, step: float = 1) -> Slider:
+def _slider(title: str, start: float, end: float, value: float) -> Slider:
     name = title.split()[0].lower()
-    return Slider(title=title, start=start, end=end, value=value, step=step, name=name, sizing_mode="stretch_width")
+    return Slider(title=title, start=start, end=end, value=value, name=name, sizing_mode="stretch_width")
+
+
+def _ticks(*, grouped: bool) -> CustomJSTickFormatter:
+    options = {"maximumSignificantDigits": 12, "useGrouping": grouped}
+    return CustomJSTickFormatter(args={"options": options}, code='return tick.toLocaleString("en-US", options)')

@@ -67,7 +67,10 @@ def fan_chart(
 def _draw(axes: Axes, track: Track, forecast: pd.DataFrame, levels: Sequence[float]) -> None:
     shown = slice(-max(48, 4 * len(forecast)), None)
     values, past, future = track.values[shown], local(track.times[shown]), local(pd.Index(forecast["ds"]))
-    axes.plot(past, values, color=HISTORY_COLOUR, linewidth=1.2, label="history")
+    axes.plot(
+        past, values, ".-", markevery=~np.isnan(lone(values)), color=HISTORY_COLOUR, linewidth=1.2, label="history"
+    )
+    axes.yaxis.set_major_formatter("{x:,.12g}")
 
     def joined(column: str) -> np.ndarray:
         """The fan opens from the last observation, so that even one step has a width."""
@@ -89,6 +92,12 @@ def _dress(axes: Axes, title: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.25)
     axes.margins(x=0.01)
+
+
+def lone(values: np.ndarray) -> np.ndarray:
+    """Only the values between two missing ones, which a line would not show."""
+    missing = np.pad(np.isnan(values), 1, constant_values=True)
+    return np.where(missing[:-2] & missing[2:], values, np.nan)
 
 
 def local(times: pd.Index) -> np.ndarray:
