@@ -3,10 +3,11 @@
 import importlib
 from types import ModuleType
 
-from rnnfast import functional
+from rnnfast import functional, zoo
 from rnnfast.cells import GRUCell, LSTMCell, RNNCell
 from rnnfast.explanation import explain
 from rnnfast.layers import GRU, LSTM, RNN, SimpleRNN
+from rnnfast.scan import scan
 from rnnfast.swap import accelerate, restore
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "explain",
     "functional",
     "restore",
+    "scan",
+    "zoo",
 ]
 
 

@@ -11,14 +11,16 @@ hold the parameters of layer norm. The other arguments and the results are those
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from rnnfast import engine
 from rnnfast.engine import inputs, plan
 from rnnfast.reference import Weights
 
-__all__ = ["Weights", "drop_weights", "gru", "lstm", "rnn"]
+__all__ = ["Weights", "block_linear", "drop_weights", "gru", "lstm", "rnn"]
 
 AllWeights = Sequence[Sequence[Tensor | None]]
 
@@ -89,6 +91,21 @@ def drop_weights(weights: AllWeights, p: float) -> AllWeights:
     rate, named = inputs.probability("p", p), [_named(entry) for entry in weights]
     dropped = [[*plan.drop((0, 1), rate, entry[:2]), *old[2:]] for entry, old in zip(named, weights, strict=True)]
     return [Weights(*new) if isinstance(old, Weights) else new for old, new in zip(weights, dropped, strict=True)]
+
+
+def block_linear(input: Tensor, weight: Tensor) -> Tensor:
+    """A block-diagonal product: (..., heads * n) and (heads, m, n) give (..., heads * m).
+
+    Under `scan`, square blocks cost only their own multiplications.
+    """
+    if has_torch_function_variadic(input, weight):
+        return handle_torch_function(block_linear, (input, weight), input, weight)
+    if weight.dim() != 3 or input.shape[-1:] != (len(weight) * weight.shape[2],):
+        raise ValueError(
+            f"weight should be (heads, m, n) with heads * n = {input.shape[-1]}, but is {tuple(weight.shape)}"
+        )
+    heads = input.reshape(-1, len(weight), weight.shape[2]).transpose(0, 1)
+    return torch.bmm(heads, weight.mT).transpose(0, 1).reshape(*input.shape[:-1], len(weight) * weight.shape[1])
 
 
 def _run(kind: str, input: Any, hx: Any, weights: AllWeights, return_cells: bool, cell: Any, settings: Any) -> Any:

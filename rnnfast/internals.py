@@ -1,10 +1,12 @@
 """Every private part of torch that rnnfast uses. Each is here for speed, or because torch has no public way."""
 
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
@@ -19,6 +21,10 @@ cudnn_enabled = torch._C._get_cudnn_enabled
 cudnn_benchmark = torch._C._get_cudnn_benchmark
 # (backend, operation). The public `cudnn.rnn.fp32_precision` shares its name with a submodule, which can hide it.
 float32_precision = torch._C._get_fp32_precision_getter
+backward_pass = torch._C._current_graph_task_id
+saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+# Outside Windows this reaches all that torch links to: its own libraries, and libc.
+LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
 is_transformed = torch._C._are_functorch_transforms_active
 is_legacy_batched = _functorch.is_legacy_batchedtensor
 in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
@@ -91,3 +97,40 @@ def whole_or_eager(function: Callback) -> Callback:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def may_break_graph() -> bool:
+    """Whether the Dynamo that is tracing this may leave part of the code out of its graph."""
+    from torch._dynamo import symbolic_convert, utils
+
+    return not (symbolic_convert.InstructionTranslator.current_tx().one_graph or utils._get_error_on_graph_break())
+
+
+may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo calls it rather than tracing it
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    own, shared = module, nn.modules.module
+    return bool(
+        (own._forward_hooks or own._forward_pre_hooks or own._backward_hooks or own._backward_pre_hooks)
+        or (shared._global_forward_hooks or shared._global_forward_pre_hooks)
+        or (shared._global_backward_hooks or shared._global_backward_pre_hooks)
+    )
+
+
+def _references_from_a_view() -> int:
+    base = torch.empty(1, device="cpu")
+    before, _view = sys.getrefcount(base), base[:]
+    return sys.getrefcount(base) - before
+
+
+_FROM_CPP = _references_from_a_view()
+
+
+def held_by_torch(tensor: Tensor) -> int:
+    """How many of the references to a tensor's Python object are those of autograd or of its views."""
+    return _FROM_CPP * (tensor._use_count() > 1)

@@ -140,7 +140,7 @@ def run(
         x = steps[t]
         if flags is not None:
             skip, reset = ((flags[t] & bit).bool() for bit in (SKIP, RESET))
-            x, states = tuple(_zeroed(skip, part) for part in x), [_zeroed(reset, state) for state in states]
+            x, states = tuple(zeroed(skip, part) for part in x), [zeroed(reset, state) for state in states]
         new = step(x, states)
         if seeds is not None:
             keep = draw(seeds, t) < round(zoneout * 2**noise.BITS)
@@ -150,16 +150,16 @@ def run(
         if flags is None:
             history[t] = states = new
         else:
-            history[t] = [_zeroed(skip, state) for state in new[:outputs]]
+            history[t] = [zeroed(skip, state) for state in new[:outputs]]
             states = [torch.where(_by_row(skip, a), a, b) for a, b in zip(states, new, strict=True)]
     return [torch.stack([found[k] for found in history]) for k in range(outputs)], states
 
 
 def _by_row(rows: Tensor, like: Tensor) -> Tensor:
-    return rows.view(-1, *[1] * (like.dim() - 1))
+    return rows.reshape(*rows.shape, *[1] * (like.dim() - rows.dim()))
 
 
-def _zeroed(rows: Tensor, tensor: Tensor) -> Tensor:
+def zeroed(rows: Tensor, tensor: Tensor) -> Tensor:
     return tensor.masked_fill(_by_row(rows, tensor), 0)
 
 

@@ -16,7 +16,7 @@ from benchmarks.harness.measure import measure
 from benchmarks.suites import keras_fit
 from benchmarks.suites.grids import Shape
 from rnnfast.engine import masks
-from rnnfast_kernels.activations import NAMES
+from rnnfast_kernels.cell.operations import ACTIVATIONS
 from tests.compare import TOLERANCES, assert_close
 
 os.environ["KERAS_BACKEND"] = "torch"
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")
 
 B, T, I, H = 5, 6, 3, 7
 CELLS = ["SimpleRNN", "LSTM", "GRU"]
-ACTIVATIONS = ["linear" if name == "identity" else name for name in NAMES]
+ACTIVATIONS = ["linear" if name == "identity" else name for name in ACTIVATIONS]
 # Full, padded on the right, padded on the left, with holes, and empty.
 MASK = torch.tensor([[1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 1], [0, 1, 0, 0, 1, 0], [0] * 6]).bool()
 EVERYTHING = {"return_sequences": True, "return_state": True}

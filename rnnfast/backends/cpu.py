@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from rnnfast.backends import Backward, Forward, Unsupported
-from rnnfast.internals import empty_cpu
+from rnnfast.internals import LIBRARY, empty_cpu
 from rnnfast_kernels.cpu.codegen import host
 from rnnfast_kernels.cpu.plan.stack import Stack
 from rnnfast_kernels.cpu.runtime.threads import Pool
 from rnnfast_kernels.problem import Problem, Strides, Wanted
 
-# Outside Windows this reaches all that torch links to: its own libraries, and libc.
-_library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+_library = ctypes.CDLL(LIBRARY)
 # Part of torch's stable C interface. A pool of our own would fight torch's spinning threads for the cores.
 pool = Pool(ctypes.cast(_library.torch_parallel_for, ctypes.c_void_p).value or 0)
 

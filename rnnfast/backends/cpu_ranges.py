@@ -22,8 +22,6 @@ def dropout_mask(shape: Sequence[int], dtype: torch.dtype, seed: int, threshold:
 
 def attend(queries: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
     """The context (S, B, H) and the weights (S, B, T), for queries (S, B, H) and memory (T, B, H)."""
-    if queries.shape[1:] != memory.shape[1:] or queries.dtype != memory.dtype or not queries.is_cpu:
-        raise ValueError(f"the queries should match a memory of {memory.dtype} {tuple(memory.shape)} on the CPU")
     context, weights = torch.empty_like(queries), queries.new_empty(*queries.shape[:2], memory.shape[0])
     _run_attention(attention.forward, queries, memory, weights, context)
     return context, weights

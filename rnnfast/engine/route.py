@@ -66,6 +66,12 @@ def watcher() -> Detour | None:
     return Detour("a tracer cannot see into the kernels") if internals.is_traced() else None
 
 
+def anything_watching() -> bool:
+    """Whether anything is active that needs torch's own operations, for code that has no plan."""
+    modes = internals.any_autocast() or internals.in_dispatch_mode()
+    return torch.compiler.is_dynamo_compiling() or watcher() is not None or modes or session.reference_only
+
+
 def surroundings(x: Tensor, one_step: bool, watched: bool) -> tuple[Any, ...]:
     """The fields of `Surroundings`. Every call reads them."""
     grad, device = torch.is_grad_enabled(), "cpu" if x.is_cpu else x.device.type
@@ -250,6 +256,17 @@ def _setting(name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(session, name, previous)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Within this block the thread's layers are plain torch operations, which `scan` can record."""
+    before = session.reference_only, session.log
+    session.reference_only, session.log = True, None
+    try:
+        yield
+    finally:
+        session.reference_only, session.log = before
 
 
 # Within this block the thread's layers run through `rnnfast.reference`, with the same random masks.

@@ -79,5 +79,11 @@ def test_batched_gradients():
 
 @pytest.mark.parametrize("queries", [torch.zeros(1, 3, 6), torch.zeros(1, 2, 7), torch.zeros(1, 3, 7).half()])
 def test_mismatched_queries_never_reach_the_kernel(queries):
-    with pytest.raises(ValueError, match="queries should match"):
+    with pytest.raises(RuntimeError, match="the queries should be"):
         attention.over(torch.zeros(5, 3, 7))(queries)
+
+
+def test_a_zero_tensor_as_the_gradient():
+    memory = torch.randn(5, 3, 7, requires_grad=True)
+    attention.over(memory)(torch.randn(1, 3, 7)).sgn().sum().backward()
+    assert not memory.grad.any()

@@ -8,22 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rnnfast import autograd, routing
+from rnnfast import internals
+from rnnfast.engine import autograd, route
+from rnnfast.engine.gate import Gate, Spec
 
 Attend = Callable[[Tensor], Tensor]
 # Per backward pass, pairs of (S, B, T) and (S, B, H) tensors whose outer products add up to the memory's gradient.
 Factors = dict[int, list[tuple[Tensor, Tensor]]]
-_backward_pass = torch._C._current_graph_task_id
 
 
 def over(memory: Tensor, *, fused: bool = True) -> Attend:
     """The function from queries (S, B, H) to their context (S, B, H), by their unscaled products with (T, B, H)."""
     plain = type(memory) is Tensor and memory.is_cpu and memory.dtype in (torch.float32, torch.float64)
-    if not fused or not plain or routing.anything_watching():
+    if not fused or not plain or route.anything_watching():
         return functools.partial(_in_torch, memory=memory)
     factors: Factors = {}
     shared = _Shared.apply(memory.contiguous(), factors)
-    return lambda queries: _Attention.apply(queries.contiguous(), shared, factors)
+    return lambda queries: _Attention.apply(queries, shared, factors)
 
 
 def _in_torch(queries: Tensor, memory: Tensor) -> Tensor:
@@ -38,7 +39,13 @@ def _kernels() -> Any:
     return cpu_ranges
 
 
-class _Shared(autograd.Function):
+@functools.lru_cache(maxsize=64)
+def _gate(dtype: torch.dtype, *shapes: tuple[int, ...]) -> Gate:
+    names = "the queries", "the memory", "the weights", "the gradient"
+    return Gate([Spec(*pair, dtype) for pair in zip(names, shapes, strict=False)], torch.device("cpu"), lambda: None)
+
+
+class _Shared(internals.Function):
     """Writes the memory's gradient once, after all the calls. One gradient per call would cost more than the rest."""
 
     @staticmethod
@@ -48,29 +55,31 @@ class _Shared(autograd.Function):
         return memory
 
     @staticmethod
-    @routing.whole_or_eager
+    @internals.whole_or_eager
     def backward(ctx: Any, grad: Tensor | None) -> Any:
-        if pairs := ctx.factors.pop(_backward_pass(), None):
+        if pairs := ctx.factors.pop(internals.backward_pass(), None):
             summed = _kernels().sum_of_outer_products(*map(torch.cat, zip(*pairs, strict=True)))
             grad = summed if grad is None else grad + summed
         return grad, None
 
 
-class _Attention(autograd.Function):
+class _Attention(internals.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, memory: Tensor, factors: Factors) -> Tensor:
-        context, weights = _kernels().attend(queries, memory)
+        (steps, *rest), count = memory.shape, len(queries)
+        ctx.expected = memory.dtype, (count, *rest), (steps, *rest), (count, rest[0], steps), (count, *rest)
+        context, weights = _kernels().attend(*_gate(*ctx.expected[:3])([queries, memory])[0])
         ctx.save_for_backward(queries, memory, weights)
         ctx.factors = factors
         return context
 
     @staticmethod
-    @routing.whole_or_eager
+    @internals.whole_or_eager
     def backward(ctx: Any, grad: Tensor) -> Any:
         queries, memory, weights = ctx.saved_tensors
         if autograd.beyond_kernels([grad]):
             return *torch.func.vjp(_in_torch, queries, memory)[1](grad), None
-        grad = grad.contiguous()
-        d_queries, d_scores = _kernels().attend_backward(grad, memory.contiguous(), weights.contiguous())
-        ctx.factors.setdefault(_backward_pass(), []).extend([(weights, grad), (d_scores, queries.detach())])
+        queries, memory, weights, grad = _gate(*ctx.expected)([queries, memory, weights, grad])[0]
+        d_queries, d_scores = _kernels().attend_backward(grad, memory, weights)
+        ctx.factors.setdefault(internals.backward_pass(), []).extend([(weights, grad), (d_scores, queries.detach())])
         return d_queries, None, None
