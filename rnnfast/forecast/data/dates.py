@@ -153,13 +153,19 @@ def _day_or_month_first(text: pd.Series) -> pd.Series:
     return max(readings, key=pd.Series.count)
 
 
+def _variety(times: pd.Series) -> tuple[int, int]:
+    """How many times of day there are, and how many weekdays if some never come."""
+    spans_week = times.max() - times.min() >= pd.Timedelta(days=7)
+    return times.dt.round("min").dt.time.nunique(), times.dt.day_of_week.nunique() if spans_week else 7
+
+
 def _read(text: pd.Series, layout: str) -> pd.Series:
     """NaT where a value does not fit. Offsets that change give UTC, or local times if those are the more regular."""
     if text.str.extract(f"({UTC_OFFSET})", expand=False).nunique() > 1:
         utc = pd.to_datetime(text, format=layout, errors="coerce", utc=True)
         with suppress(ValueError):
             local = pd.to_datetime(text.str.replace(UTC_OFFSET, "", regex=True), format=layout)
-            if local.dt.round("min").dt.time.nunique() < max(2, utc.dt.round("min").dt.time.nunique()):
+            if local.dt.time.nunique() == 1 or _variety(local) < _variety(utc):
                 return local
         return utc
     try:

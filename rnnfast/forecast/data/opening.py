@@ -22,7 +22,9 @@ def open_slots(slots: np.ndarray, per_day: int) -> str:
     seen, chances = (count.reshape(7, per_day) for count in _tally(slots, 7 * per_day))
     is_open = np.repeat(~closed_days[:, None], per_day, axis=1)
     if per_day > 1:
-        is_open &= ~_closed((seen * is_open).sum(axis=0), (chances * is_open).sum(axis=0))
+        hours_seen, hour_chances = ((count * is_open).sum(axis=0) for count in (seen, chances))
+        all_alike = hours_seen.max() > 1 and len(np.unique(hours_seen)) == 2  # so one whole night is no accident either
+        is_open &= ~(_closed(hours_seen, hour_chances) | (all_alike & (hours_seen == 0)))
         is_open &= ~_closed(seen * is_open, chances * is_open)
     lately = np.bincount(slots[slots > slots[-1] - LATELY * seen.size] % seen.size, minlength=seen.size)
     is_open |= lately.reshape(seen.shape) >= LATELY - 1

@@ -90,9 +90,9 @@ def _place(name: Hashable, observed: Observed, spacing: Spacing) -> Placed:
     gaps = np.diff(ticks)
     if (uneven := (gaps == 0) | (gaps % spacing.size != 0)).any():
         first, second = given[kept][uneven.argmax() :][:2]
+        cause = f"but the step is {spacing}" if uneven.mean() < 0.5 else "and its times have no regular step"
         raise DataError(
-            f"{listing([name])} goes from {show(first)} to {show(second)}, but the step is {spacing}; "
-            f"{_resampling(observed)}"
+            f"{listing([name])} goes from {show(first)} to {show(second)}, {cause}; {_resampling(observed)}"
         )
     return Placed(observed, ticks // spacing.size, strays)
 

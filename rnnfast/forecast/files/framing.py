@@ -24,7 +24,10 @@ class Kinds(NamedTuple):
 
 def framed(grid: pd.DataFrame, markers: Collection[str], notes: list[str]) -> pd.DataFrame:
     """The rows from the column names to the last row of data, under those names. Adds to `notes` what it leaves out."""
-    filled = grid.index[grid.notna().any(axis=1)]
+    counts = grid.count(axis=1)
+    if grid.shape[1] > 1 and (comments := (counts == 1) & grid.iloc[:, 0].str.match(r"#(?:\W|$)")).any():
+        grid, counts = grid[~comments], counts[~comments]
+    filled = grid.index[counts > 0]
     head = grid.loc[filled[:SAMPLE]]
     dates, numbers, words = _kinds(head, markers)
     if (line := _times_across(head, words)) is not None:  # years and dates are names there, not data

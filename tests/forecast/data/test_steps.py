@@ -54,6 +54,11 @@ def test_one_whole_weekend_shows_that_weekends_are_closed(name):
     assert following(laid_out(counting(times[times < "2024-03-16"])), 1) == [times[times >= "2024-03-16"][0]]
 
 
+def test_two_days_with_the_same_hours_show_the_closed_ones():
+    times = CALENDARS["shop hours"]
+    assert following(laid_out(counting(times[:32])), 1) == [times[32]]
+
+
 @pytest.mark.parametrize("frequency", ["10min", "h", "D"])
 @pytest.mark.parametrize("share", [0.01, 0.1, 0.4])
 def test_values_missing_at_random_close_nothing(frequency, share):

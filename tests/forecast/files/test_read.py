@@ -34,6 +34,7 @@ DAYS = list(pd.date_range("2024-01-12", periods=3))
         CLEAN.replace(",\n", ",N/A\n"),
         CLEAN.replace(",\n", ",.\n"),
         "date,a,b\n2024-01-14,-3,30\n2024-01-13,2.5,\n2024-01-12,1.5,10\n",
+        "# ----\n# 20240112-20240114\n\n" + CLEAN.replace("2024-01-", "202401"),
         CLEAN.encode("utf-16"),
         b"\xfe\xff" + CLEAN.replace(",", "\t").encode("utf-16-be"),
         '"date","a","b"\n"1","2024-01-12",1.5,10\n"2","2024-01-13",2.5,NA\n"3","2024-01-14",-3,30\n',
@@ -221,8 +222,10 @@ def test_offsets_that_follow_daylight_saving(read):
     assert hourly.index[1] - hourly.index[0] == pd.Timedelta(hours=1)
 
 
-def test_steps_on_the_local_clock_stay_on_it(read):
-    times = pd.date_range("2024-03-29", periods=20, freq="6h")
+@pytest.mark.parametrize(("frequency", "days"), [("6h", 7), ("h", 5)])
+def test_steps_on_the_local_clock_stay_on_it(read, frequency, days):
+    times = pd.date_range("2024-03-25", "2024-04-06", freq=frequency)
+    times = times[times.day_of_week < days]
     assert list(read(pd.Series(1, times.tz_localize("Europe/Berlin"), name="a").to_csv()).index) == list(times)
 
 
