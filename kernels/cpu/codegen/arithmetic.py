@@ -21,7 +21,6 @@ def arithmetic(e: Emitter) -> Arithmetic:
     """What `operations.evaluate` needs to emit a graph."""
     plain = {"add": e.fadd, "subtract": e.fsub, "multiply": e.fmul, "divide": e.fdiv}
     comparisons = {"below": "<", "at_most": "<=", "equal": "=="}
-    functions = (tanh, sigmoid, exp, expm1, log, log1p, softplus, erf)
     return {
         "constant": lambda number: _constant(e, number),
         "negative": e.fneg,
@@ -29,7 +28,7 @@ def arithmetic(e: Emitter) -> Arithmetic:
         "sqrt": functools.partial(e.intrinsic, "sqrt", e.type),
         **{name: functools.partial(emit, flags=FUSE) for name, emit in plain.items()},
         **{name: functools.partial(_where, e, comparison) for name, comparison in comparisons.items()},
-        **{function.__name__: functools.partial(function, e) for function in functions},
+        **{name: functools.partial(emit, e) for name, emit in POLYNOMIALS.items()},
     }
 
 
@@ -197,3 +196,8 @@ def erf(e: Emitter, x: Any) -> Any:
     s, p = _exponential(e, e.fneg(z), None, None)
     far = _fma(e, e.fneg(_fma(e, s, p, s)), _horner(e, list(np.polynomial.chebyshev.cheb2poly(fit)), u), e.type(1.0))
     return e.intrinsic("copysign", e.type, _where(e, "<", size, 1.0, near, far), x)
+
+
+POLYNOMIALS: dict[str, Callable[[Emitter, Any], Any]] = {
+    emit.__name__: emit for emit in (tanh, sigmoid, exp, expm1, log, log1p, softplus, erf)
+}

@@ -13,10 +13,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from ... import noise
-from ...cell.graph import Value, substitute
+from ...cell.graph import Value, ordered, substitute
 from ...cell.operations import evaluate
 from . import compiler
-from .arithmetic import arithmetic
+from .arithmetic import POLYNOMIALS, arithmetic
 from .frame import Frame
 from .vector import FUSE, I32, I64, Emitter, VectorType
 
@@ -77,12 +77,23 @@ def stage_module(function: Function, dtype: str) -> Any:
     return _Stage(function, dtype).module()
 
 
+def _blocks_at_once(stores: Sequence[Move]) -> tuple[int, ...]:
+    """How many vectors each loop along a row takes at a time.
+
+    A polynomial is a long chain of dependencies, and a core does not see past a few of them into the next vector.
+    Taking four made an LSTM's pass 7% to 16% quicker. Where memory sets the pace, as going backward, it was slower.
+    """
+    slow = sum(value.operation in POLYNOMIALS for value in ordered(move.value for move in stores))
+    return (1,) if slow < 2 else (4, 2, 1) if slow <= 6 else (2, 1)
+
+
 class _Stage:
     """Emits a loop over rows, and in it one over the member's vectors."""
 
     def __init__(self, function: Function, dtype: str) -> None:
         self.function, self.frame = function, Frame(ir.Module())
-        self.e = e = Emitter(self.frame.builder, VectorType(getattr(types, dtype)))
+        self.vector = VectorType(getattr(types, dtype))
+        self.e = e = Emitter(self.frame.builder, self.vector)
         self.units, share, lanes = self.frame.number(len(function.ports)), self.frame.share, I64(e.lanes)
         self.rows = [self.frame.rows(index) for index in range(len(function.ports))]
 
@@ -122,16 +133,33 @@ class _Stage:
         if not stores:
             return
         e, self.starts = self.e, [self._row(rows, r) for rows in self.rows]
-        with cgutils.for_range(e.builder, self.edge, start=self.first) as loop:
-            self._vector(stores, loop.index, None)
+        start = self.first
+        for count in _blocks_at_once(stores):
+            end = e.sub(self.edge, e.srem(e.sub(self.edge, start), I64(count)))
+            with cgutils.for_range_slice(e.builder, start, end, I64(count)) as (block, _):
+                self._vectors(stores, [e.add(block, I64(n)) for n in range(count)], None)
+            start = end
         with e.if_then(self.has_edge):
-            self._vector(stores, self.edge, self.mask)
+            self._vectors(stores, [self.edge], self.mask)
 
-    def _vector(self, stores: Sequence[Move], block: Any, mask: Any) -> None:
-        values = (move.value for move in stores)
-        results = evaluate(values, lambda leaf: self._load(*leaf.detail, block=block, mask=mask), arithmetic(self.e))
-        for move, result in zip(stores, results, strict=True):
-            self._store(move.port, move.gate, result, block, mask)
+    def _vectors(self, stores: Sequence[Move], blocks: Sequence[Any], mask: Any) -> None:
+        """Several blocks are joined into one long vector, so that their instructions alternate."""
+        e = self.e
+
+        def load(leaf: Value) -> Any:
+            parts = [self._load(*leaf.detail, block=block, mask=mask) for block in blocks]
+            while len(parts) > 1:
+                parts = [
+                    e.shuffle(a, b, list(range(2 * a.type.count))) for a, b in zip(parts[::2], parts[1::2], strict=True)
+                ]
+            return parts[0]
+
+        long = Emitter(e.builder, self.vector, len(blocks))
+        results = evaluate((move.value for move in stores), load, arithmetic(long))
+        for n, block in enumerate(blocks):
+            for move, result in zip(stores, results, strict=True):
+                part = e.shuffle(result, result, list(range(n * e.lanes, (n + 1) * e.lanes)))
+                self._store(move.port, move.gate, part, block, mask)
 
     def _pointer(self, index: int, gate: int, block: Any) -> Any:
         e, (access, gates) = self.e, self.function.ports[index]

@@ -63,11 +63,12 @@ make_attribute_wrapper(RowsType, "stride", "stride")
 
 
 class Emitter:
-    """LLVM IR for vectors of one type. It forwards what it lacks to llvmlite's builder."""
+    """LLVM IR for vectors of one type, each some `registers` long. It forwards what it lacks to llvmlite's builder."""
 
-    def __init__(self, builder: Any, vector: VectorType) -> None:
-        self.builder, self.type, self.lanes, self.itemsize = builder, vector.ir, vector.lanes, vector.itemsize
-        self.zero = vector.ir(0.0)
+    def __init__(self, builder: Any, vector: VectorType, registers: int = 1) -> None:
+        self.builder, self.lanes, self.itemsize = builder, vector.lanes * registers, vector.itemsize
+        self.type = ir.VectorType(vector.ir.element, self.lanes)
+        self.zero = self.type(0.0)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.builder, name)
