@@ -1,6 +1,7 @@
 """The CPU back end: hands the addresses of a call's tensors to the kernels, which run on torch's own threads."""
 
 import ctypes
+import functools
 import mmap
 import sys
 from collections.abc import Iterator, Sequence
@@ -31,7 +32,7 @@ def conditions(cudnn: bool = False) -> int:
 def programs(problem: Problem, device: torch.device, conditions: int) -> Iterator["CpuProgram"]:
     if problem.dtype not in ("float32", "float64"):
         raise Unsupported(f"there is no CPU kernel for {problem.dtype}")
-    yield CpuProgram(problem, conditions)
+    yield _program(problem._replace(packed=bool(problem.packed)), conditions)  # N is new at almost every batch
 
 
 class CpuProgram:
@@ -39,6 +40,7 @@ class CpuProgram:
 
     def __init__(self, problem: Problem, threads: int) -> None:
         self._problem, self._stack = problem, Stack(problem, threads, pool)
+        self._forward, self._backward = map(functools.lru_cache(8), (self._stack.forward, self._stack.backward))
         output_bytes = 4 * problem.steps * problem.batch * problem.directions * problem.hidden
         self._large = sys.platform == "linux" and max(self._stack.tape_bytes, output_bytes) > _LARGE_BYTES
 
@@ -54,7 +56,7 @@ class CpuProgram:
         return f"CPU kernel: {problem.dtype} in {8 * host.VECTOR_BYTES}-bit vectors, {workers}"
 
     def forward(self, strides: Sequence[Strides]) -> Forward:
-        launch, large = self._stack.forward(strides), self._large
+        launch, large = self._forward(tuple(strides)), self._large
         tape_shape = (self._stack.tape_bytes,)
         # An empty tensor of this shape tells the tape from one that another number of threads lays out otherwise.
         divisions = dict.fromkeys(layer.partition for layer in self._stack.layers)
@@ -76,7 +78,7 @@ class CpuProgram:
         return train if self._problem.training else infer
 
     def backward(self, strides: Sequence[Strides], upstream: Sequence[Strides | None], wanted: Wanted) -> Backward:
-        launch = self._stack.backward(strides, upstream, wanted)
+        launch = self._backward(tuple(strides), tuple(upstream), wanted)
 
         def run(
             inputs: Sequence[Tensor],
@@ -88,6 +90,9 @@ class CpuProgram:
             launch(_address(saved[0]), *map(_address, inputs), *optional)
 
         return run
+
+
+_program = functools.lru_cache(maxsize=1024)(CpuProgram)
 
 
 def _prefer_huge_pages(*tensors: Tensor) -> None:

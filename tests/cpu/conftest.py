@@ -1,14 +1,17 @@
 import numpy as np
 import pytest
+import torch
 
+from rnnfast import internals
 from rnnfast.backends import cpu
+from rnnfast.engine import plan
 from rnnfast_kernels.cpu.plan import launch, stack
 from tests.cpu.fences import Fences
 
 
 @pytest.fixture
 def fences(monkeypatch):
-    """Fences the scratch memory and the tape."""
+    """Fences all scratch memory, and every tensor that the engine or the back end allocates."""
     fences = Fences()
 
     def scratch(size):
@@ -17,8 +20,12 @@ def fences(monkeypatch):
 
     monkeypatch.setattr(launch, "_kept", launch._Kept())
     monkeypatch.setattr(launch, "_more_scratch", scratch)
-    monkeypatch.setattr(cpu, "empty_cpu", fences.around(cpu.empty_cpu))
+    allocators = (cpu, "empty_cpu"), (internals, "empty_cpu"), (torch, "empty"), (torch, "empty_like")
+    for owner, name in (*allocators, (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, fences.around(getattr(owner, name)))
+    plan.forget()
     yield fences
+    plan.forget()
     fences.check()
 
 
@@ -28,6 +35,9 @@ def force(monkeypatch, threads):
 
     def apply(choose, count=2):
         monkeypatch.setattr(stack, "partition", lambda problem, _: choose(problem))
+        monkeypatch.setattr(cpu, "_program", cpu.CpuProgram)
         threads(count)
+        plan.forget()
 
-    return apply
+    yield apply
+    plan.forget()

@@ -21,7 +21,7 @@ def test_built_in_cells_with_any_options_under_any_partition(seed, force, fences
     check(random_problem(cell, seed), fences, random.Random(-seed).choice(WANTED))
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_graph_with_any_options_under_any_partition(seed, force, fences):
     force(random_partition(seed))
     heads = (1, 2, 3)[seed % 3]

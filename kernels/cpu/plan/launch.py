@@ -58,6 +58,11 @@ class _Kept(threading.local):
 _kept = _Kept()
 
 
+def usable(threads: int) -> int:
+    """More threads than cores would only wait for each other, and would have no barriers."""
+    return min(threads, CORES)
+
+
 def launcher(passes: Sequence[Pass], pool: Pool, words: str) -> Launcher:
     """`words` is the `struct` format of what a call passes after the tape."""
     work, tables = compiler.function(loop.work), [Words(row for table in p.tables for row in table) for p in passes]

@@ -25,7 +25,7 @@ from .program import ABSENT, Arena, Draft, Stages, real
 Key = tuple[str, int]  # a name without its gate
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     SEQUENCE = enum.auto()
     FIRST = enum.auto()  # state
     PARAMETER = enum.auto()

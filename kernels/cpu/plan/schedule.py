@@ -226,3 +226,11 @@ class Backward(Schedule):
         if draft is not self and self.totals:
             programs.append(draft.encode(division.groups, group_bytes=self.scratch.size))
         return programs
+
+
+def sum_of_gradients(problem: Problem, division: Partition, width: int) -> Program:
+    """A program that adds the gradient of sequence 1 to that of sequence 0."""
+    layout, (total, more) = Layout(problem, division), (name("dx", number) for number in range(2))
+    places = {("dx", number): layout.gradient(Role.SEQUENCE, number) for number in range(2)}
+    layout.compute(layout.step, width, [(total, total + more)], places=places)
+    return layout.encode(problem.batch, interleave=bool(problem.packed))

@@ -2,25 +2,24 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 from ...problem import Inputs, Problem, Strides, Wanted
-from ..codegen import pointwise
-from ..codegen.host import CORES, LINE_BYTES
-from ..codegen.pointwise import Access, Function, Move, Port
+from ..codegen.host import LINE_BYTES
 from ..runtime.records import Operand
 from ..runtime.threads import Pool
 from . import launch
-from .equations import name
 from .launch import Launcher, Pass
 from .layout import Role, Tensor
 from .partition import Partition, partition, patience
-from .program import ABSENT, Draft, Program
-from .schedule import Backward, Forward
+from .program import Program
+from .schedule import Backward, Forward, sum_of_gradients
 
-Table = dict[Tensor, Operand]
+Table = dict[Hashable, Operand]  # by `Tensor`
+SHARED_SUM_BYTES = 256 << 10  # an addition that repays waking the threads
+ALL_STEPS = 1 << 30
 
 
 class Layer:
@@ -39,13 +38,14 @@ class Stack:
     """What a problem keeps from call to call.
 
     The outputs of all layers but the last lie at the start of the tape or, in inference, take turns in scratch memory.
+    Nothing here depends on how many rows packed data has.
     """
 
     def __init__(self, problem: Problem, threads: int, pool: Pool) -> None:
         self.problem, self._pool = problem, pool
-        planned = functools.cache(lambda layer: Layer(layer, min(threads, CORES)))
+        planned = functools.cache(lambda layer: Layer(layer, launch.usable(threads)))
         self.layers = [planned(problem.layer(number)) for number in range(problem.layers)]
-        self._itemsize, self._rows = np.dtype(problem.dtype).itemsize, problem.packed or problem.steps * problem.batch
+        self._itemsize = np.dtype(problem.dtype).itemsize
         self._widths = [problem.state_width(k) for k in range(problem.cell.states)]
         self._between = problem.directions * self._widths[0]  # the width of what passes from layer to layer
         self._between_bytes = self._bytes(self._between)
@@ -110,7 +110,9 @@ class Stack:
             passes.append(self._pass(number, first, tables, scratch))
             passes += [self._pass(number, program, tables, scratch)._replace(steps=0) for program in totals]
             if problem.directions > 1 and needs.sequences:
-                passes += [self._sum(*parts, layer.partition) for parts in zip(own, other, widths, strict=True)]
+                passes += [
+                    self._sum(*parts, tables[0], layer.partition) for parts in zip(own, other, widths, strict=True)
+                ]
         return launch.launcher(passes, self._pool, f"{self._words + len(gradients.flat()) - launch.TENSORS}q")
 
     def _gradient_words(self) -> Inputs:
@@ -119,17 +121,17 @@ class Stack:
 
     def _pass(self, number: int, program: Program, tables: Sequence[Table], scratch: int) -> Pass:
         layer = self.layers[number]
-        rows = [[table.get(key, Operand()) for key in program.operands] for table in tables]  # type: ignore[call-overload]
+        rows = [[table.get(key, Operand()) for key in program.operands] for table in tables]
         return Pass(program, layer.partition, rows, self.problem.steps, layer.patience, scratch, self._tapes[number])
 
-    def _sum(self, total: Operand, more: Operand, width: int, division: Partition) -> Pass:
-        """Adds the second direction's dx to the first's, taking all their rows as one batch."""
-        groups = 2 * division.groups * division.team if division.threaded else 1
-        draft = Draft(self.problem.dtype, Partition(groups, 1, groups, 1, False, division.threaded))
-        add = pointwise.stage(_ADD, self.problem.dtype)
-        draft.block_start.run(add, draft.operand("total"), draft.operand("more"), width, ABSENT)
-        table = [Operand(part.word, part.offset, part.row) for part in (total, more)]
-        return Pass(draft.encode(self._rows), draft.partition, [table])
+    def _sum(self, total: Operand, more: Operand, width: int, table: Table, division: Partition) -> Pass:
+        """Adds the second direction's dx to the first's. `table` and `division` are the layer's."""
+        threads = 2 * division.groups * division.team if self._bytes(width) > SHARED_SUM_BYTES else 1
+        groups = min(self.problem.batch, threads)
+        split = Partition(groups, 1, groups, ALL_STEPS, False, division.threaded and groups > 1)
+        program = _sum_program(self.layers[0].any_length, split, width)
+        table = table | _numbered(Role.SEQUENCE, (total, more), gradient=True)
+        return Pass(program, split, [[table.get(key, Operand()) for key in program.operands]], self.problem.steps)
 
     def _table(self, number: int, direction: int, strides: Sequence[Strides]) -> Table:
         """The inputs of one direction of a layer."""
@@ -186,14 +188,8 @@ class Stack:
         return Operand(word, index * self.problem.batch * row_bytes, row_bytes)
 
     def _bytes(self, width: int) -> int:
-        """Of a dense sequence."""
-        return -(-self._rows * width * self._itemsize // LINE_BYTES) * LINE_BYTES
-
-
-_TOTAL, _MORE = name("total"), name("more")
-_ADD = Function(
-    (Port(Access.OPTIONAL), Port(Access.DENSE)), (Move(0, 0, _TOTAL), Move(1, 0, _MORE)), (Move(0, 0, _TOTAL + _MORE),)
-)
+        """Of a dense sequence, or the most that a packed one can have."""
+        return -(-self.problem.steps * self.problem.batch * width * self._itemsize // LINE_BYTES) * LINE_BYTES
 
 
 def _numbered(role: Role, operands: Iterable[Operand], gradient: bool = False) -> Table:
@@ -209,3 +205,8 @@ def _forward_program(problem: Problem, division: Partition) -> tuple[Program, in
 @functools.lru_cache(maxsize=1024)
 def _backward_programs(problem: Problem, division: Partition, wanted: Wanted, given: tuple[bool, ...]) -> list[Program]:
     return Backward(problem, division, wanted, given).build()
+
+
+@functools.lru_cache(maxsize=1024)
+def _sum_program(problem: Problem, division: Partition, width: int) -> Program:
+    return sum_of_gradients(problem, division, width)
