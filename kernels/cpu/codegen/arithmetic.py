@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numpy.polynomial import chebyshev
 
 from ...cell.operations import Arithmetic
 from .vector import FUSE, Emitter, VectorType, primitive
@@ -66,8 +67,8 @@ def _series(e: Emitter, x: Any, term: Callable[[int], float], domain: tuple[floa
 
 @functools.cache
 def _economised(series: tuple[float, ...], domain: tuple[float, float], terms: int) -> list[float]:
-    chebyshev = np.polynomial.Polynomial(series).convert(domain=domain, kind=np.polynomial.Chebyshev)
-    return list(chebyshev.truncate(terms).convert(kind=np.polynomial.Polynomial).coef)
+    converted = np.polynomial.Polynomial(series).convert(domain=domain, kind=np.polynomial.Chebyshev)
+    return list(converted.truncate(terms).convert(kind=np.polynomial.Polynomial).coef)
 
 
 def _reduce(e: Emitter, x: Any, low: float | None, high: float | None) -> tuple[Any, Any]:
@@ -191,10 +192,11 @@ def erf(e: Emitter, x: Any) -> Any:
     size = _where(e, ">", size, 6.0, 6.0, size)
     z = e.fmul(size, size)
     near = _fma(e, size, _series(e, z, term, (0.0, 1.0), 7, 14), size)
-    fit: Any = np.polynomial.chebyshev.chebinterpolate(smooth, 6 if e.itemsize == 4 else 16)
+    nodes = chebyshev.chebpts1(200)  # many, so that the rounding of their values averages out
+    fit = chebyshev.cheb2poly(chebyshev.chebfit(nodes, smooth(nodes), 6 if e.itemsize == 4 else 14))
     u = e.fsub(e.fdiv(e.type(scale), e.fadd(size, e.type(2.0))), e.type(offset))
     s, p = _exponential(e, e.fneg(z), None, None)
-    far = _fma(e, e.fneg(_fma(e, s, p, s)), _horner(e, list(np.polynomial.chebyshev.cheb2poly(fit)), u), e.type(1.0))
+    far = _fma(e, e.fneg(_fma(e, s, p, s)), _horner(e, list(fit), u), e.type(1.0))
     return e.intrinsic("copysign", e.type, _where(e, "<", size, 1.0, near, far), x)
 
 

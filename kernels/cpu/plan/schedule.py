@@ -232,5 +232,6 @@ def sum_of_gradients(problem: Problem, division: Partition, width: int) -> Progr
     """A program that adds the gradient of sequence 1 to that of sequence 0."""
     layout, (total, more) = Layout(problem, division), (name("dx", number) for number in range(2))
     places = {("dx", number): layout.gradient(Role.SEQUENCE, number) for number in range(2)}
-    layout.compute(layout.step, width, [(total, total + more)], places=places)
+    scope = records.LIVE if problem.packed else records.ALL
+    layout.compute(layout.step, width, [(total, total + more)], places=places, scope=scope)
     return layout.encode(problem.batch, interleave=bool(problem.packed))
