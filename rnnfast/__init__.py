@@ -7,7 +7,7 @@ from rnnfast import functional, zoo
 from rnnfast.cells import GRUCell, LSTMCell, RNNCell
 from rnnfast.explanation import explain
 from rnnfast.layers import GRU, LSTM, RNN, SimpleRNN
-from rnnfast.scan import scan
+from rnnfast.scan import UnfusedWarning, scan
 from rnnfast.swap import accelerate, restore
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "LSTMCell",
     "RNNCell",
     "SimpleRNN",
+    "UnfusedWarning",
     "accelerate",
     "explain",
     "functional",

@@ -133,7 +133,7 @@ def run(
     seeds: Tensor | None = None,
 ) -> tuple[list[Tensor], Sequence[Tensor]]:
     """One direction of one layer, with flags (T, B). Returns the first few states at every step, then the last."""
-    steps = list(zip(*(sequence.unbind() for sequence in sequences), strict=True))
+    steps = list(zip(*[sequence.unbind() for sequence in sequences], strict=True))
     history = [states] * len(steps)
 
     for t in reversed(range(len(steps))) if reverse else range(len(steps)):

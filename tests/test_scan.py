@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import rnnfast
-from rnnfast.scan import UnfusedWarning, _warn_once
+from rnnfast import UnfusedWarning
+from rnnfast.tracing.loop import _warn_once
 from rnnfast_kernels import cache
 from tests.tracing.loops import assert_like_loop, loop, results
 
@@ -36,7 +37,7 @@ def given():
 
 @pytest.mark.parametrize(("batch_first", "reverse"), list(itertools.product([False, True], repeat=2)))
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.filterwarnings("ignore::rnnfast.scan.UnfusedWarning")
+@pytest.mark.filterwarnings("ignore::rnnfast.UnfusedWarning")
 def test_the_keywords_are_those_of_the_layers(batch_first, reverse, fused, given):
     layer = rnnfast.GRU(H, H, bidirectional=True, batch_first=batch_first, dtype=torch.float64)
     x, h = given[0].transpose(0, 1) if batch_first else given[0], given[1]
@@ -217,3 +218,25 @@ def test_autocast(given):
 def test_bad_calls(change, error, cause, given):
     with pytest.raises(error, match=cause):
         rnnfast.scan(lambda x, _: F.relu(x), *change(*given))
+
+
+def test_how_often_a_step_is_called(given):
+    step = Leaky(Odd(lambda _, a: a * 1 + 0 if globals()["STASH"].append(None) is None else a))
+    del step.inner.hidden
+    counts = []
+    for step.rate in (0.3, 0.3, 0.4, 0.4):
+        STASH.clear()
+        torch.testing.assert_close(rnnfast.scan(step, *given), loop(step, *given))
+        counts.append(len(STASH) - T)
+    assert counts == [2, 1, 2, 1]
+
+
+def test_a_schedule_that_the_step_cannot_be_seen_to_hold(given):
+    step = Leaky(Odd(lambda self, a: a * next(self.hidden)))
+    for rates in ([0.5] * T, [0.5] * T, [0.5, 0.1, 0.2, 0.3, 0.4, 0.6]):
+        found = []
+        for run in (rnnfast.scan, loop):
+            step.inner.hidden = iter(rates)
+            with warnings.catch_warnings(action="ignore"):
+                found.append(run(step, *given))
+        torch.testing.assert_close(*found)

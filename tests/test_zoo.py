@@ -7,7 +7,7 @@ import rnnfast
 from rnnfast import engine, zoo
 from tests.compare import TOLERANCES, assert_close
 
-pytestmark = pytest.mark.filterwarnings("error::rnnfast.scan.UnfusedWarning")
+pytestmark = pytest.mark.filterwarnings("error::rnnfast.UnfusedWarning")
 LAYERS = [zoo.SLSTM, zoo.MinGRU, zoo.MinLSTM, zoo.LiGRU, zoo.PeepholeLSTM, zoo.IndRNN]
 
 

@@ -1,1 +1,1 @@
-"""From a step written in ordinary torch code to a cell's graph: record it, sort its values, lower it, gather tensors."""
+"""From a step in ordinary torch code to a cell's graph: record it, sort its values, lower it, gather its tensors."""

@@ -109,7 +109,7 @@ def _joined(pieces: Sequence[Piece], hidden: int) -> Recipe:
         for piece, count in spans:
             whole = _whole(piece, values, hidden)
             parts.append(
-                whole if len(whole) == count * hidden else whole.narrow(0, piece.plane * hidden, count * hidden)
+                whole if whole.shape[0] == count * hidden else whole.narrow(0, piece.plane * hidden, count * hidden)
             )
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 

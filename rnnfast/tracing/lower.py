@@ -31,6 +31,7 @@ class Lowered(NamedTuple):
     in_torch: bool  # torch computes something from the input first
     fixed: dict[int, float]  # the recording's numbers that are compiled in
     varying: list[int]  # the slots whose tensors change from step to step
+    repeated: list[Any]  # what the step could reach when it was last seen to repeat itself, and its numbers
 
 
 def lower(recording: Recording, trace: Trace, states: int, variable: set[int]) -> Lowered:
@@ -53,7 +54,7 @@ def lower(recording: Recording, trace: Trace, states: int, variable: set[int]) -
         return sequences, [recipe(values) for recipe in recipes]
 
     varying = [k for k, depends in enumerate(trace.depends) if depends is not Depends.PARAMETERS]
-    return Lowered(cell, gather, any(slot in trace.origins for slot in hoisted), lowering.fixed, varying)
+    return Lowered(cell, gather, any(slot in trace.origins for slot in hoisted), lowering.fixed, varying, [])
 
 
 def _sequence(values: Values, slot: Slot | None, shape: Shape, varies: bool) -> Tensor:
@@ -265,9 +266,10 @@ class _Lowering:
     def _operands(self, source: Slot) -> list[tuple[Value, int]]:
         """The sources of the links that make up a product with this tensor, and their widths."""
         shape, origin = self._shape(source), self._trace.origins.get(source)
-        if shape[:-1] != (self.batch,) or (self._is_narrow(shape) and self._trace.depends[source.index] is Depends.STATE):
+        on_state = self._trace.depends[source.index] is Depends.STATE
+        if shape[:-1] != (self.batch,) or (on_state and self._is_narrow(shape)):
             raise _Misfit
-        if self._trace.depends[source.index] is not Depends.STATE:
+        if not on_state:
             return [(graph.sequence(_place(self.sequences, (source, shape))), shape[1])]
         if origin and self._side_by_side(origin):
             return [part for slot in origin.args[0] for part in self._operands(slot)]

@@ -5,12 +5,11 @@ The step really runs, so a loop that turns out not to be fusable simply goes on 
 
 import functools
 import sys
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rnnfast import internals
@@ -54,6 +53,7 @@ _METHODS = "size dim ndimension numel stride is_contiguous is_floating_point is_
 # These say nothing about a tensor's values.
 _METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES} | {getattr(Tensor, name) for name in _METHODS}
 _METADATA |= {torch.numel, torch.is_floating_point}
+_ALONE = sys.getrefcount((_list := [object()])[0])  # what an object that only a list holds gives
 _TORCH_CELLS = {
     torch.lstm_cell: Equations("lstm"),
     torch.gru_cell: Equations("gru"),
@@ -71,6 +71,7 @@ class Recording(TorchFunctionMode):
         self.calls: list[tuple[Any, ...]] = []  # the fields of `Call`
         self.outside: list[Tensor] = []  # the tensors that it closes over
         self.results: tuple[Slot, ...] = ()
+        self.kept: set[int] = set()  # the tensors that Python code holds on to
         self._slots: dict[int, Slot] = {}
         for tensor in given:
             self._add(tensor[...])  # a new object, since the step may close over the same tensor
@@ -122,9 +123,13 @@ class Recording(TorchFunctionMode):
         same = (self.calls, self.numbers, self.results) == (other.calls, other.numbers, other.results)
         return same and [*map(id, self.outside)] == [*map(id, other.outside)]
 
-    def holders(self) -> list[int]:
-        """For each tensor, a count that grows with the Python objects that refer to it."""
-        return [sys.getrefcount(tensor) - internals.held_by_torch(tensor) for tensor in self.tensors]
+    def find_kept(self) -> None:
+        """Call this once the step has returned, while nothing of ours but this recording holds its tensors."""
+        for k in range(len(self.tensors)):
+            others = sys.getrefcount(self.tensors[k]) - _ALONE
+            others = others and others - internals.held_by_torch(self.tensors[k])
+            if others > 0 and others >= [*map(id, self.tensors)].count(id(self.tensors[k])):
+                self.kept.add(k)
 
 
 class Listed(tuple[Any, ...]):
@@ -147,54 +152,3 @@ def tensor_slots(value: Any) -> Iterator[Slot]:
             yield from tensor_slots(part)
     elif type(value) is Slot:
         yield value
-
-
-_DEPTH = 4
-_LONG = 32  # of a longer container only the length counts
-_ATOMS = (int, float, str, bool, type(None), Tensor, nn.Parameter, type, types.ModuleType, types.BuiltinFunctionType)
-_MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
-
-
-def python_state(step: Any) -> list[Any]:
-    """What a step can reach through attributes, closures and globals. It changes if the step counts or keeps things.
-
-    Raises `Unfusable` on meeting a module with hooks, which expect a call at every step.
-    """
-    found: list[Any] = []
-
-    def visit(value: Any, depth: int) -> None:
-        parts: Any = ()
-        if isinstance(value, nn.Module):
-            if internals.has_hooks(value):
-                raise Unfusable(f"a hook on {type(value).__name__}")
-            own, depth = vars(value), depth + 1
-            parts = [*[own[name] for name in own.keys() - _MODULE_FIELDS], *own["_buffers"].values(), *value.children()]
-        elif isinstance(value, types.FunctionType):
-            scope, cells = value.__globals__, value.__closure__ or ()
-            parts = [scope[name] for name in value.__code__.co_names if name in scope] if depth == _DEPTH else []
-            parts += [_contents(cell) for cell in cells] + list(value.__defaults__ or ())
-        elif isinstance(value, types.MethodType):
-            parts, depth = (value.__self__, value.__func__), depth + 1
-        elif isinstance(value, functools.partial):
-            parts, depth = (value.func, *value.args, *value.keywords.values()), depth + 1
-        elif isinstance(value, list | tuple | dict | set):
-            found.append(len(value))
-            parts = () if len(value) > _LONG else value.values() if isinstance(value, dict) else value
-        elif hasattr(value, "__dict__"):
-            parts = vars(value).values()
-        for part in parts:
-            found.append(part if type(part) in (int, float) and part == part else id(part))
-            if depth > 1 and not isinstance(part, _ATOMS) and id(part) not in seen:
-                seen.add(id(part))
-                visit(part, depth - 1)
-
-    seen = {id(step)}
-    visit(step, _DEPTH)
-    return found
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # a variable that has no value yet
-        return None

@@ -13,7 +13,7 @@ import rnnfast
 from rnnfast.functional import block_linear
 from tests.tracing.loops import assert_like_loop, loop, results
 
-pytestmark = pytest.mark.filterwarnings("error::rnnfast.scan.UnfusedWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("error::rnnfast.UnfusedWarning", "ignore::DeprecationWarning")
 T, B, I, H = 5, 3, 7, 12
 
 

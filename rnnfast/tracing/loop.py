@@ -1,0 +1,172 @@
+"""Starts a loop under the recorder. Then the kernels take the whole sequence, or else the loop goes on."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from rnnfast import backends, internals, reference
+from rnnfast.engine import inputs, plan, route
+from rnnfast.tracing.lower import Lowered, lower
+from rnnfast.tracing.reach import reach
+from rnnfast.tracing.record import Recording, Unfusable
+from rnnfast.tracing.trace import Trace
+from rnnfast_kernels.cell.step import Cell
+from rnnfast_kernels.problem import SKIP, Problem
+
+RECORDED_STEPS = 2
+_MOST_TRACES = 512
+_MOST_PER_TRACE = 8
+_traces: dict[Hashable, list[Lowered]] = {}
+
+
+class UnfusedWarning(UserWarning):
+    """A step runs as a Python loop."""
+
+
+class Loop:
+    """One call of `scan`, time-major and forward. `flat_step` is `step` on flat lists of tensors."""
+
+    def __init__(
+        self, step: Any, flat_step: Any, x: list[Tensor], states: Sequence[Tensor], outputs: int, flags: Tensor | None
+    ) -> None:
+        self._step, self._flat_step, self._x, self._outputs, self._flags = step, flat_step, x, outputs, flags
+        self._first = self._states = states
+        self._recordings: list[Recording] = []
+        self._done: list[list[Tensor]] = []  # the outputs so far
+
+    def run(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The outputs and the last states."""
+        if self._x[0].shape[0] <= RECORDED_STEPS or not self._first[0].numel():
+            route.note("the loop in torch, because there is too little to fuse")
+        else:
+            try:
+                results = self._fused(self._record())
+                return results[: self._outputs], results[self._outputs :]
+            except Unfusable as obstacle:
+                route.note(f"the loop in torch, because of {obstacle}")
+                name = getattr(self._step, "__name__", type(self._step).__name__)
+                _warn_once(f"rnnfast.scan runs {name} as a Python loop, because of {obstacle}")
+        self._advance(self._flat_step, None)
+        return [torch.cat(parts) for parts in zip(*self._done, strict=True)], self._states
+
+    def _advance(self, step: Any, end: int | None) -> None:
+        part = slice(len(self._done), end)
+        x, flags = [x[part] for x in self._x], None if self._flags is None else self._flags[part]
+        outputs, self._states = reference.run(step, x, self._states, self._outputs, flags=flags)
+        self._done.append(outputs)
+
+    def _record(self) -> Lowered:
+        """A second step must repeat the first, unless it did before and nothing in its reach has changed since."""
+        like = self._first[0]
+        if any(state.dim() != 2 or state.shape != like.shape or state.dtype != like.dtype for state in self._first):
+            raise Unfusable("states that are not all (B, H) of one dtype")
+        before, random = reach(self._step), _random_state(like.device)
+        self._advance(self._recorded_step, 1)
+        (recording,) = self._recordings
+        lowered = _lowered(recording, len(self._x), len(self._first))
+        if not torch.equal(random, _random_state(like.device)):
+            raise Unfusable("random numbers, which it draws at every step")
+        if before != reach(self._step):
+            raise Unfusable("Python state that it changes, such as a counter or a list")
+        if not (before.whole and lowered.repeated == [before.found, recording.numbers]):
+            self._advance(self._recorded_step, RECORDED_STEPS)
+            if not recording.same_as(self._recordings[1]) or before != reach(self._step):
+                raise Unfusable("a second step that does not repeat the first, or code that torch cannot watch")
+        if not recording.kept.isdisjoint(lowered.varying):
+            raise Unfusable("a tensor that it keeps after the step")
+        lowered.repeated[:] = before.found, recording.numbers
+        return lowered
+
+    def _recorded_step(self, rows: Sequence[Tensor], states: Sequence[Tensor]) -> Sequence[Tensor]:
+        recording = Recording([*rows, *states])
+        # A checkpoint keeps tensors in only one of its two runs, and that must not look like the step's own doing.
+        hooks = (
+            saved_tensors_hooks(Tensor.detach, Tensor.detach) if internals.saving_hooks() else contextlib.nullcontext()
+        )
+        with route.recording(), hooks, recording:
+            results = self._flat_step(recording.tensors[: len(rows)], recording.tensors[len(rows) :])
+        recording.results = tuple(map(recording.encode, results))
+        del results
+        recording.find_kept()
+        self._recordings.append(recording)
+        return [recording.tensors[slot.index] for slot in recording.results]
+
+    def _fused(self, lowered: Lowered) -> list[Tensor]:
+        x, flags, count = self._x, self._flags, self._outputs
+        if flags is not None and lowered.in_torch:  # a NaN in a skipped step must not reach torch's gradients
+            x = [reference.zeroed((flags & SKIP).bool(), tensor) for tensor in x]
+        sequences, parameters = lowered.gather(self._recordings[0], x, self._first[0])
+        tensors = [*sequences, *[state[None] for state in self._first], *parameters]
+        if len(set(map(id, tensors))) < len(tensors):  # a tensor that is given twice is slow to recognise
+            tensors = [tensor[...] for tensor in tensors]
+        tensors += [] if flags is None else [flags[None]]
+        results = plan.find(_prepare, (lowered.cell, count, flags is not None), tensors, True)(tensors)
+        results = [*results[:count], *[state.squeeze_(0) for state in results[count:]]]  # not views, like the loop's
+        pairs = zip(results, (*self._done[0], *self._states), strict=True)
+        return [result if result.dtype is like.dtype else result.to(like.dtype) for result, like in pairs]
+
+
+def _random_state(device: torch.device) -> Tensor:
+    state = torch.get_rng_state()
+    if device.type == "cuda" and not route.capturing(device):
+        return torch.cat([state, torch.cuda.get_rng_state(device)])
+    return state
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, UnfusedWarning, stacklevel=5)
+
+
+def _lowered(recording: Recording, sequences: int, states: int) -> Lowered:
+    """A float is compiled in, until it is seen to change: from then on it is a parameter."""
+    modes, tensors, numbers = (torch.is_grad_enabled(), internals.any_autocast()), recording.tensors, recording.numbers
+    key = *recording.calls, recording.results, modes, sequences, *[(t.shape, t.dtype, t.is_cpu) for t in tensors]
+    known = _traces.get(key, [])
+    for lowered in known:
+        if all(repr(numbers[k]) == repr(number) for k, number in lowered.fixed.items()):
+            return lowered
+    for state in (tensors[slot.index] for slot in recording.results):
+        if state.shape != tensors[sequences].shape or (state.dtype != tensors[sequences].dtype and not modes[1]):
+            raise Unfusable("a state that changes its shape or dtype")
+    variable = {k for k in range(len(numbers)) if known and known[0].fixed.get(k) != numbers[k]}
+    lowered = lower(recording, Trace(recording, sequences, states, modes), states, variable)
+    if len(_traces) >= _MOST_TRACES:
+        _traces.clear()
+    _traces[key] = [lowered, *known[: _MOST_PER_TRACE - 1]]
+    return lowered
+
+
+def _prepare(cell: Cell, outputs: int, flags: bool, tensors: list[Tensor], around: route.Surroundings) -> plan.Plan:
+    state, dtypes = tensors[cell.sequences], {tensor.dtype for tensor in tensors[: len(tensors) - flags]}
+    if detour := route.obstacle([state, *tensors], around):
+        raise Unfusable(f"its tensors: {detour.reason}")
+    computed = around.autocast or state.dtype
+    if computed in inputs.HALVES and not backends.BACKENDS[state.device.type].halves:
+        computed = torch.float32
+    problem = Problem(
+        cell,
+        backends.DTYPES[computed],
+        steps=len(tensors[0]),
+        batch=state.shape[1],
+        inputs=tuple(sequence.shape[-1] for sequence in tensors[: cell.sequences]),
+        hidden=state.shape[2],
+        training=around.grad and any(tensor.requires_grad for tensor in tensors),
+        initial=True,
+        outputs=outputs,
+        flags=flags,
+    )
+    try:
+        (run, description, _), _ = next(route.on_kernels(problem, "TB", state.device, around))
+    except backends.Unsupported as unsupported:
+        unsupported.report()
+        raise Unfusable(f"this device: {unsupported}") from unsupported
+    if dtypes != {computed} or around.autocast:
+        run = functools.partial(plan.in_dtype, computed, computed, around.autocast is not None, run)
+    return plan.Plan(run, (description,))
