@@ -45,5 +45,5 @@ def fetch(backend: str, key: object, build: Callable[[], bytes]) -> bytes:
 @functools.cache
 def _source_hash(backend: str) -> bytes:
     root = Path(__file__).parent
-    files = sorted([*root.glob("*.py"), *(root / backend).rglob("*.py")])
+    files = sorted([*root.glob("*.py"), *root.glob("cell/*.py"), *(root / backend).rglob("*.py")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
