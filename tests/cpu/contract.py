@@ -60,7 +60,7 @@ def run(problem, inputs, upstream=None, wanted=EVERYTHING, allocate=lambda tenso
 
 
 def check(problem, fences, wanted=EVERYTHING):
-    """Training and inference, with some sequences batch-first in memory and some outputs without a gradient."""
+    """Training and inference, with NaN in skipped rows, some batch-first strides and some absent gradients."""
 
     def laid_out(tensor, is_sequence):
         swap = is_sequence and tensor.dim() == 3 and torch.rand(()) < 0.5
@@ -68,6 +68,8 @@ def check(problem, fences, wanted=EVERYTHING):
 
     flat = [laid_out(t, n < len(problem.inputs)) for n, t in enumerate(random_inputs(problem).flat())]
     inputs = problem.named_inputs(flat)
+    for x in inputs.sequences if problem.flags and not problem.packed else ():
+        x[(inputs.flags & SKIP).bool().all(0)] = torch.nan
     exact = [t.double().clone().requires_grad_() if t.is_floating_point() else t for t in flat]
     expected = interpreter.run(problem, problem.named_inputs(exact)).flat()
     upstream = [laid_out(torch.randn(e.shape).to(flat[0]), n < problem.outputs) for n, e in enumerate(expected)]

@@ -5,6 +5,10 @@ import random
 import pytest
 import torch
 
+from rnnfast.backends import cpu
+from rnnfast_kernels.cell import graph
+from rnnfast_kernels.cell.step import Cell, Link, Part
+from rnnfast_kernels.cpu.codegen import compiler
 from rnnfast_kernels.cpu.plan import stack
 from rnnfast_kernels.cpu.plan.partition import Partition
 from rnnfast_kernels.problem import Problem, Wanted
@@ -47,3 +51,27 @@ def test_a_team_that_loses_members_gives_the_same_bits(count, patience, force, m
     monkeypatch.setattr(stack, "patience", lambda *_: patience)
     force(lambda _: Partition(1, 5, 1, 8, False, True), count)
     torch.testing.assert_close(run(problem, inputs, upstream), alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [3, 16])
+def test_a_nan_stays_in_its_head(size):
+    links = Link(graph.sequence(0)), Link(graph.state(0), weight=Part(0), heads=3)
+    cell = Cell("heads", ("weight",), links, (graph.linked(0, 0) + graph.linked(1, 0),))
+    problem = Problem(cell, "float64", 4, 2, (3 * size,), 3 * size, initial=True)
+    inputs = random_inputs(problem)
+    inputs.states[0][0, 1, size] = torch.nan
+    expected = torch.zeros(4, 2, 3, size, dtype=torch.bool)
+    expected[:, 1, 1] = True
+    assert torch.equal(run(problem, inputs)[0][0].isnan(), expected.flatten(2))
+
+
+def test_equal_functions_share_their_code():
+    def program(name, parameters):
+        x = graph.linked(0, 0) * graph.vector(parameters.index("scale"))
+        cell = Cell(name, parameters, (Link(graph.sequence(0)),), (graph.state(0) + x,))
+        return cpu.CpuProgram(Problem(cell, "float64", 2, 2, (5,), 5), 1)
+
+    program("one", ("scale",))
+    loaded = len(compiler._loaded)
+    program("another", ("unused", "scale"))
+    assert len(compiler._loaded) == loaded
