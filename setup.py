@@ -12,5 +12,5 @@ setup(
         for package, folder in FOLDERS.items()
         for name in (package, *(f"{package}.{child}" for child in find_packages(folder)))
     ],
-    package_data={package: ["py.typed"] for package in FOLDERS},
+    package_data={package: ["py.typed"] for package in FOLDERS} | {"rnnfast.forecast.pretrained": ["*.safetensors"]},
 )

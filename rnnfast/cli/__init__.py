@@ -150,7 +150,8 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", type=float, metavar="X")
     add("--cell", choices=("lstm", "gru", "rnn"))
     add("--scaling", choices=("window", "global"))
-    for name in "joint", "teacher-forcing", "calendar":
+    add("--holidays", metavar="CODE", help="a country's public holidays as a future covariate, such as US or DE-BY")
+    for name in "pretrained", "joint", "teacher-forcing", "calendar":
         add(f"--{name}", action=argparse.BooleanOptionalAction)
 
 

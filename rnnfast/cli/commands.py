@@ -4,7 +4,7 @@ import io
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,7 +31,6 @@ from rnnfast.forecast.settings import FEWEST_STEPS, Settings, usual_horizon
 SETTINGS = [field.name for field in fields(Settings) if field.name not in ("horizon", "device")]
 TRAINING = [*SETTINGS, "max_steps", "time_limit", "past_covariates", "future_covariates"]
 READING = ["time", "id", "missing", "date_format", "decimal", "sheet", "encoding", "resample", "how", "absent"]
-COMPARED_WINDOWS = 500
 
 
 def forecast(args: Namespace) -> None:
@@ -56,9 +55,6 @@ def forecast(args: Namespace) -> None:
         table = model.predict(data, **request)
         output(args.out or sys.stdout, lambda out: write_table(table, out))
         output(args.plot, lambda path: model.plot(data, path=path, **request))
-    if not args.model and not args.quiet:
-        with suppress(DataError):  # the held-out part may have no full window
-            _note(args, _verdict(model, data))
 
 
 def backtest(args: Namespace) -> None:
@@ -207,16 +203,6 @@ def _outputs(args: Namespace, model: Forecaster) -> Iterator[Callable[[Any, Call
         failures.append(error)
     if failures:
         raise ExceptionGroup("the command failed", failures)
-
-
-def _verdict(model: Forecaster, data: pd.DataFrame) -> str:
-    """How the model compares with the naive forecasts, on a sample of the held-out windows."""
-    step = sum(model.fitted.panel.lengths) // 5 // COMPARED_WINDOWS | 1
-    ours, last, seasonal = model.evaluate(data, step=step, samples=5)["MASE"]
-    return (
-        f"Held-out error (MASE): {ours:.3g}, against {last:.3g} for the last value and {seasonal:.3g} for the seasonal "
-        f"naive forecast. That part also chose the weights; `rnnfast backtest` scores on unseen data"
-    )
 
 
 def _note(args: Namespace, text: str) -> None:

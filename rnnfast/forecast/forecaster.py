@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-import rnnfast
 from rnnfast.forecast import processes, store
 from rnnfast.forecast.data.covariates import Covariates
 from rnnfast.forecast.data.frames import Data
@@ -18,12 +17,13 @@ from rnnfast.forecast.data.panel import Panel, split
 from rnnfast.forecast.errors import DataError, check_count, check_positive, listing
 from rnnfast.forecast.model import predict
 from rnnfast.forecast.model.fitted import Fitted
+from rnnfast.forecast.model.fitting import Fitting, new_layout, new_trainer
 from rnnfast.forecast.model.layout import Layout
 from rnnfast.forecast.model.network import Seq2Seq
-from rnnfast.forecast.model.train import Trainer, seeded, train
+from rnnfast.forecast.model.train import Trainer
 from rnnfast.forecast.model.windows import Windows
 from rnnfast.forecast.scores import evaluate
-from rnnfast.forecast.settings import FEWEST_STEPS, Settings, check, choose, device_name
+from rnnfast.forecast.settings import FEWEST_STEPS, Settings, check, complete, device_name, for_pretrained
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,12 +37,16 @@ class Forecaster:
     """Learns from one or many time series and forecasts them with uncertainty bands.
 
     Only `horizon` is required. A setting left as None is chosen when `fit` sees the data, and then appears in
-    `settings`.
+    `settings`. `fit` starts from a pretrained network, and tries a new one on long data or if the settings ask for
+    another shape.
 
     Args:
         horizon: Steps to forecast.
         history: Steps that the network reads before each forecast.
         gap: Steps skipped between the history and the first forecast step.
+        pretrained: True for only the pretrained network, and False for only a new one.
+        holidays: A country's code, such as "US", or a region's, such as "DE-BY". Its public holidays become a
+            future covariate.
         hidden_size: Units in the encoder and in the decoder.
         cell: "lstm", "gru" or "rnn".
         dropout: The probability of dropping each weight of the two RNNs, in training and in prediction.
@@ -71,6 +75,8 @@ class Forecaster:
         *,
         history: int | None = None,
         gap: int = 0,
+        pretrained: bool | None = None,
+        holidays: str | None = None,
         hidden_size: int | None = None,
         cell: str | None = None,
         dropout: float | None = None,
@@ -89,6 +95,8 @@ class Forecaster:
     ) -> None:
         optional = {
             "history": history,
+            "pretrained": pretrained,
+            "holidays": holidays,
             "hidden_size": hidden_size,
             "cell": cell,
             "dropout": dropout,
@@ -131,6 +139,11 @@ class Forecaster:
         """The fitted network. It works on scaled values."""
         return self.fitted.network
 
+    @property
+    def method(self) -> str:
+        """What `fit` did, and how the result compared with naive forecasts on the held-out part."""
+        return self.fitted.method
+
     def fit(
         self,
         data: Data,
@@ -139,10 +152,11 @@ class Forecaster:
         max_steps: int | None = None,
         time_limit: float | None = None,
     ) -> Self:
-        """Trains a new network until its held-out score stops improving or a limit is reached, and keeps the best.
+        """Tunes the pretrained network or trains a new one, as far as a held-out part shows a gain. See `method`.
 
         `data` is a wide DataFrame, a long one (`unique_id, ds, y`), a Series, or an array with time on its first
         axis. `validation` is the stretch that follows it; without one, the last fifth of `data` is held out.
+        A network that gained from training then learns from that part too. The limits are on all training together.
         `time_limit` is in seconds from the end of the first step, which may compile kernels. Ctrl-C ends training
         like a limit. Under `torchrun`, every process must make this call, with the same data.
         """
@@ -150,32 +164,13 @@ class Forecaster:
             check_count("max_steps", max_steps)
         if time_limit is not None:
             check_positive("time_limit", time_limit)
-        training, whole, layout = self._prepare(data, validation)
-        held_out = Windows(whole, layout)
-        held_out.latest()  # a series that cannot be forecast is refused before training, not after
-        origins = held_out.origins(after=training)
-        if not len(origins):
-            raise DataError("too little data: no held-out value has enough history before it")
-        trainer = Trainer(Windows(training, layout))
-
-        self._note(f"Data: {whole}")
-        if constant := _constant(whole):
+        fitting = Fitting(*self._prepare(data, validation))
+        self._note(f"Data: {fitting.whole}")
+        if constant := _constant(fitting.whole):
             self._note(f"Constant series: {listing(constant)}")
-        self._note(f"Settings: {layout.settings}")
-        if self.verbose:
-            self._note(f"Kernel: {_explain(trainer)}")
-        with seeded(layout.settings, processes.rank()):
-            network, checks, interrupted = train(trainer, held_out, origins, max_steps, time_limit, self._talks)
-        with seeded(layout.settings):
-            horizon = layout.settings.horizon
-            reach = max(horizon, min(predict.CALIBRATED_HORIZONS * horizon, len(origins), max(whole.lengths) // 4))
-            widening = predict.calibrate(network, Windows(whole, layout, reach), origins)
-        self._fitted = Fitted(layout, network, widening, whole, checks)
-        best = min(checks, key=lambda check: check.score)
-        self._note(
-            f"{'Interrupted. ' * interrupted}Kept step {best.step:,} of {checks[-1].step:,}: "
-            f"held-out score {best.score:.4g}, from {checks[0].score:.4g} untrained"
-        )
+        self._fitted = fitting.run(max_steps, time_limit, self._note if self._talks else None)
+        self._note(f"Settings: {self.settings}")
+        self._note(self.method)
         return self
 
     def predict(
@@ -189,9 +184,10 @@ class Forecaster:
     ) -> pd.DataFrame:
         """Forecasts each series from its last value: those of `data`, or else those that `fit` saw.
 
-        Returns the columns `unique_id, ds, forecast, forecast-std`, and `forecast-lo-L, forecast-hi-L` for each
-        percentage L in `level`, in the data's own units. `samples` is the number of passes with dropout. `future`
-        holds the future covariates, unless the data has them in rows after its last value.
+        Returns the columns `unique_id, ds, forecast, forecast-std`, the quantiles `forecast-lo-L, forecast-hi-L` for
+        each percentage L in `level`, and `forecast-median`, in the data's own units. `samples` is the number of passes
+        with dropout, for a network that has it. `future` holds the future covariates, unless the data has them in rows
+        after its last value.
         """
         levels, panel = predict.check_levels(level), self.fitted.lay_out(data).knowing(future)
         return predict.table(self.fitted.onwards(panel, horizon, samples), levels)
@@ -277,21 +273,25 @@ class Forecaster:
 
     def check(self, data: Data, future: pd.DataFrame | None = None) -> None:
         """Raises at once what `predict` would raise about the future covariates after `fit(data)`."""
-        _, whole, layout = self._prepare(data, None)
-        Windows(whole.knowing(future), layout).check_future()
+        if self.covariates.future:
+            given, _, whole = self._prepare(data, None)
+            shared = {name: given[name] for name in ("horizon", "gap", "device", "seed")} | {"batch_size": 1}
+            Windows(whole.knowing(future), Layout.pretrained(for_pretrained(shared, ()), whole, ())).check_future()
 
     def trainer(self, data: Data, *, fused: bool = True) -> Trainer:
-        """What `fit` would train, for timing `trainer.step()`. `fused=False` puts it on torch's own operations."""
-        training, _, layout = self._prepare(data, None)
-        return Trainer(Windows(training, layout), fused=fused)
+        """Of a new network, for timing `trainer.step()`. `fused=False` puts it on torch's own operations."""
+        given, training, whole = self._prepare(data, None)
+        return new_trainer(new_layout(given | {"pretrained": False}, training, whole), training, fused=fused)
 
-    def _prepare(self, data: Data, validation: Data | None) -> tuple[Panel, Panel, Layout]:
+    def _prepare(self, data: Data, validation: Data | None) -> tuple[dict[str, Any], Panel, Panel]:
+        """The settings so far, the part to train on, and the whole."""
         processes.join()
-        training, whole = split(data, validation, max(FEWEST_STEPS, self.horizon), self.covariates.of(data))
-        settings = choose(self._given, training, whole)
-        if len(_constant(training)) == len(training.tracks):
-            raise DataError(f"nothing to learn from: {listing(training.tracks)} stayed constant in the training part")
-        return training, whole, Layout.of(settings, training, whole)
+        covariates = self.covariates.of(data, *([] if validation is None else [validation]))
+        training, whole = split(data, validation, max(FEWEST_STEPS, self.horizon), covariates)
+        if covariates.categories:
+            beside = (track.covariates_at(track.times)[~np.isnan(track.values)] for track in whole.tracks.values())
+            covariates.check_seen(np.any([(rows == 1).any(axis=0) for rows in beside], axis=0))
+        return complete(self._given, whole), training, whole
 
     @property
     def _talks(self) -> bool:
@@ -304,11 +304,3 @@ class Forecaster:
 
 def _constant(panel: Panel) -> list[Hashable]:
     return [name for name, track in panel.tracks.items() if np.nanmin(track.values) == np.nanmax(track.values)]
-
-
-def _explain(trainer: Trainer) -> str:
-    """Which kernel runs the encoder on a training batch."""
-    settings, encoder = trainer.settings, trainer.network.encoder
-    shape = -(-settings.history // settings.segment), settings.batch_size, encoder.input_size
-    with torch.enable_grad():
-        return rnnfast.explain(encoder, trainer.parameters[0].new_zeros(shape))

@@ -15,6 +15,10 @@ def rank() -> int:
     return distributed.get_rank() if together() else int(os.environ["RANK"]) if _launched() else 0
 
 
+def size() -> int:
+    return distributed.get_world_size() if together() else 1
+
+
 def join() -> None:
     """Starts the process group under `torchrun`, unless the caller has."""
     if not _launched() or distributed.is_initialized():

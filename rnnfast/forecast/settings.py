@@ -4,11 +4,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 from rnnfast.forecast import processes
+from rnnfast.forecast.data.holidays import check_place
 from rnnfast.forecast.data.panel import Panel
+from rnnfast.forecast.data.seasons import find_season
 from rnnfast.forecast.errors import DataError, check_choice, check_count, check_positive
 from rnnfast.forecast.limits import MOST
 
@@ -19,9 +20,20 @@ CHOICES = {
     "joint": (False, True),
     "calendar": (False, True),
     "teacher_forcing": (False, True),
+    "pretrained": (False, True),
 }
 FEWEST_STEPS = 8  # of history, and held out
-LONGEST_SEASON = 400
+# The shape of the pretrained network. To ask for another is to ask for a new network.
+PRETRAINED: dict[str, Any] = {
+    "segment": 1,
+    "joint": False,
+    "scaling": "window",
+    "calendar": False,
+    "cell": "lstm",
+    "hidden_size": 96,
+    "dropout": 0.0,
+    "teacher_forcing": False,
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,8 @@ class Settings:
     learning_rate: float
     device: str
     seed: int
+    pretrained: bool = False
+    holidays: str | None = None
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in asdict(self).items())
@@ -61,6 +75,36 @@ def check(given: dict[str, Any]) -> None:
         raise ValueError(f"dropout must be at least 0 and below 1; got {given['dropout']!r}")
     if given.get("seed", 0) >= 2**63:
         raise ValueError(f"seed must be below 2**63; got {given['seed']}")
+    if given.get("holidays") is not None:
+        check_place(given["holidays"])
+    if given.get("pretrained") and (other := _reshaped(given)):
+        name = other[0]
+        raise ValueError(f"{name} must be {PRETRAINED[name]!r} for the pretrained network; got {given[name]!r}")
+
+
+def allows_pretrained(given: dict[str, Any]) -> bool:
+    return given.get("pretrained", not _reshaped(given))
+
+
+def _reshaped(given: dict[str, Any]) -> list[str]:
+    return [name for name, value in PRETRAINED.items() if given.get(name, value) != value]
+
+
+def complete(given: dict[str, Any], panel: Panel) -> dict[str, Any]:
+    """With the settings that every network of one `fit` shares."""
+    for name in "calendar", "holidays":
+        if given.get(name) and panel.spacing.unit == "number":
+            raise DataError(f"{name} needs dates, and these times are numbers")
+    seed = given["seed"] if "seed" in given else processes.largest(int(torch.randint(2**31, ())))
+    return {"batch_size": 64, "device": default_device(), "seed": seed} | given
+
+
+def for_pretrained(given: dict[str, Any], periods: tuple[int, ...]) -> Settings:
+    """The history does not depend on how long the series are: a shorter one is read as far as it goes."""
+    longest = max(periods, default=1)
+    history = max(240, longest * (4 if longest > 200 and longest % periods[0] else 6))
+    chosen: dict[str, Any] = {"history": history, "learning_rate": 3e-4, "pretrained": True}
+    return Settings(**PRETRAINED | chosen | given)
 
 
 def device_name(device: str | torch.device | None) -> str | None:
@@ -74,18 +118,16 @@ def device_name(device: str | torch.device | None) -> str | None:
     return str(device)
 
 
-def choose(given: dict[str, Any], training: Panel, whole: Panel) -> Settings:
-    """Completes the given settings. Only lengths are taken from `whole`; values come from `training`."""
+def for_new_network(given: dict[str, Any], training: Panel, whole: Panel) -> Settings:
+    """Only lengths are taken from `whole`; values come from `training`."""
     horizon, gap = given["horizon"], given["gap"]
     longest = max(training.lengths, default=0)
     if longest < (needed := given.get("history", FEWEST_STEPS) + gap + horizon):
         raise DataError(
-            f"too little data for horizon {horizon}: training needs a series of {needed} steps, and the longest has "
-            f"{longest} besides the {max(whole.lengths) - longest} held out; use a shorter horizon or more data"
+            f"too little data for horizon {horizon}: a new network needs a series of {needed} steps, and the longest "
+            f"has {longest} besides the {max(whole.lengths) - longest} held out; use a shorter horizon, or leave out "
+            "the network's settings to use the pretrained one"
         )
-
-    if given.get("calendar") and whole.spacing.unit == "number":
-        raise DataError("calendar features need dates, and these times are numbers")
 
     season = find_season(training)
     # Enough to see the pattern repeat, but short enough that at least half of a typical series gives targets.
@@ -108,12 +150,8 @@ def choose(given: dict[str, Any], training: Panel, whole: Panel) -> Settings:
         "hidden_size": 128,
         "dropout": 0.02,  # noisy series gain from a little; 0.1 already blurs clean seasonal ones
         "teacher_forcing": False,
-        "batch_size": 64,
         "learning_rate": 2e-3,
-        "device": default_device(),
     }
-    if "seed" not in given:
-        chosen["seed"] = processes.largest(int(torch.randint(2**31, ())))
     return Settings(**chosen | given)
 
 
@@ -126,29 +164,3 @@ def usual_horizon(panel: Panel) -> int:
 
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def find_season(panel: Panel) -> int:
-    """The shortest lag at which the series come back to where they were, or 1.
-
-    The mean squared change over a lag rises steadily for a random walk and is flat for noise. A season is a dip.
-    """
-    longest = min(LONGEST_SEASON, int(np.median(panel.lengths)) // 3)
-    lags = np.arange(1, longest + 1)
-    usable = [
-        track.values[-20 * LONGEST_SEASON :] for track in panel.tracks.values() if len(track.values) >= 3 * longest
-    ]
-    dips = []
-    for values in usable[:: max(1, len(usable) // 32)]:
-        x = pd.Series(values).ffill().bfill().to_numpy()
-        x = x.clip(*np.quantile(x, [0.01, 0.99]))  # or one wild value would be all of the change
-        if longest > 2 and np.ptp(x):
-            x = (x - x[0]) / np.ptp(x)
-            change = np.array([np.square(x[lag:] - x[:-lag]).mean() for lag in lags])
-            dips.append(1 - change / np.maximum.accumulate(change))
-    if not dips or (dip := np.mean(dips, axis=0)).max() < 0.3:
-        return 1
-    # Multiples of the season dip about as far as it does: take the bottom of the first deep valley.
-    deep = np.flatnonzero(dip >= 0.75 * dip.max())
-    valley = deep[deep < 1.5 * (deep[0] + 1) - 1]
-    return int(lags[valley[dip[valley].argmax()]])

@@ -9,6 +9,7 @@ import json
 from collections.abc import Hashable, Mapping
 from dataclasses import asdict, replace
 from importlib.metadata import version
+from itertools import compress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from rnnfast.forecast.model.layout import Layout
 from rnnfast.forecast.model.train import Check
 from rnnfast.forecast.settings import Settings, check, default_device
 
-FORMAT, VERSION = "rnnfast.forecaster", 1
+FORMAT, VERSION = "rnnfast.forecaster", 2
 
 
 class ModelFileError(ValueError):
@@ -42,8 +43,9 @@ def save(fitted: Fitted, path: str | PathLike[str]) -> None:
     untrained = np.full(2 + layout.covariates.width(layout.covariates.names), np.nan)
     arrays |= {
         "widening": fitted.widening,
-        "checks": np.array(fitted.checks, np.float64),
+        "checks": np.array(fitted.checks, np.float64).reshape(-1, 3),
         "series/moments": np.stack([layout.moments.get(name, untrained) for name in layout.names]),
+        "series/signed": np.array([name in layout.signed for name in layout.names]),
         "series/starts": np.array([track.start for track in tracks], np.int64),
         "series/lengths": np.array([len(track.values) for track in tracks], np.int64),
         "series/values": np.concatenate([track.values for track in tracks]),
@@ -64,6 +66,10 @@ def save(fitted: Fitted, path: str | PathLike[str]) -> None:
         "context": layout.context,
         "marks_missing": layout.marks_missing,
         "cycles": layout.cycles,
+        "periods": layout.periods,
+        "legacy": layout.legacy,
+        "naive": fitted.naive,
+        "method": fitted.method,
         "dates": _dates(tracks[0].times),
     }
     text = json.dumps(description, default=lambda name: name.item() if isinstance(name, np.generic) else str(name))
@@ -89,7 +95,10 @@ def load(path: str | PathLike[str], device: str | None) -> Fitted:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _digest(metadata["model"], arrays) != metadata["sha256"]:
             raise ModelFileError(f"{path} is damaged: its checksum does not match")
-        fitted = _read(json.loads(metadata["model"]), arrays, device or default_device())
+        description = json.loads(metadata["model"])
+        for older in range(int(metadata["version"]), VERSION):
+            MIGRATIONS[older](description, arrays)
+        fitted = _read(description, arrays, device or default_device())
     except ModelFileError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -116,6 +125,9 @@ def _read(description: dict[str, Any], arrays: dict[str, np.ndarray], device: st
         description["marks_missing"],
         tuple(description["cycles"]),
         {name: row for name, row in zip(names, arrays["series/moments"], strict=True) if not np.isnan(row[0])},
+        frozenset(compress(names, arrays["series/signed"])),
+        tuple(description["periods"]),
+        description["legacy"],
     )
     extras: list[Any] = [None] * len(names)
     if covariates.names:
@@ -129,7 +141,15 @@ def _read(description: dict[str, Any], arrays: dict[str, np.ndarray], device: st
     network.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
     checks = [Check(int(step), score, loss if step else None) for step, score, loss in arrays["checks"].tolist()]
     panel = Panel(tracks, _spacing(description["spacing"]), covariates)
-    return Fitted(layout, network, arrays["widening"], panel, checks)
+    return Fitted(layout, network, arrays["widening"], panel, checks, description["naive"], description["method"])
+
+
+def _from_1(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    description |= {"periods": [], "legacy": True, "naive": 0, "method": "Trained a new network"}
+    arrays["series/signed"] = np.ones(len(description["names"]), bool)
+
+
+MIGRATIONS = {1: _from_1}  # each brings a file's contents, in place, to the next version
 
 
 def _spacing(saved: dict[str, Any]) -> Spacing:

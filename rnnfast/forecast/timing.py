@@ -41,5 +41,5 @@ def time_steps(model: Forecaster, data: Data, *, seconds: float = 3) -> StepTime
     """Times whole steps, from gathering windows to the optimiser."""
     ours, theirs, difference = matched_trainers(model, data)
     with seeded(ours.settings):
-        times = compare.race({"ours": ours.step, "torch": theirs.step}, seconds, ours.origins.device)
+        times = compare.race({"ours": ours.step, "torch": theirs.step}, seconds, ours.device)
     return StepTimes(times["ours"].seconds, times["torch"].seconds, difference)

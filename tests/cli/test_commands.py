@@ -28,7 +28,13 @@ def test_writes_the_table_that_predict_returns_and_a_chart(folder, capsys):
     assert main([*FORECAST, "--out", "out.csv", "--plot", "out.png"]) == 0
     out, err = capsys.readouterr()
     assert not out
-    notes = "Settings: horizon=3", "Kernel: ", "Skipped columns: 'note'", "Wrote out.png", "for the last value"
+    notes = (
+        "Settings: horizon=3",
+        "Used the pretrained network",
+        "Skipped columns: 'note'",
+        "Wrote out.png",
+        "for the last value",
+    )
     assert all(note in err for note in notes)
     expected = Forecaster(3, seed=5, verbose=False).fit(read_series("in.csv"), max_steps=2).predict()
     expected["unique_id"] = expected["unique_id"].replace("=b", "'=b")
@@ -64,7 +70,7 @@ def test_prints_only_the_table(capsys):
         (["--plot", "chart.txt"], "must end in one of .png"),
         (["--columns", "c"], "no series named 'c'"),
         (["--horizon", "0"], "horizon must"),
-        (["--horizon", "1000"], "too little data"),
+        (["--horizon", "1000", "--no-pretrained"], "too little data"),
         (["--horizon", "1000000000"], "at most 10,000"),
         (["--max-steps", "0"], "max_steps must"),
         (["--time-limit", "nan"], "time_limit must"),
@@ -115,7 +121,7 @@ def test_backtest_trains_on_the_earlier_part_only(capsys, long, flags, first):
     assert header.split() == "MAE RMSE MASE quantile loss coverage 80 coverage 95".split()  # noqa: SIM905
     assert [row[:14].strip() for row in rows] == ["rnnfast", "last value", "seasonal naive"]
     table = pd.read_csv("out.csv")
-    assert float(rows[0].split()[1]) == pytest.approx((table["forecast"] - table["y"]).abs().mean(), 1e-3)
+    assert float(rows[0].split()[1]) == pytest.approx((table["forecast-median"] - table["y"]).abs().mean(), 1e-3)
     assert table["ds"].min() == first
     assert Forecaster.load("m").predict(samples=1)["ds"].min() == pd.Timestamp(first)
 

@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 
 from rnnfast.forecast import Forecaster
+from rnnfast.forecast.model.fitting import new_layout
+from rnnfast.forecast.model.windows import Windows
 
 
 def waves(steps=200, names=("a", "b"), period=12, noise=0.1, seed=0):
@@ -24,6 +26,16 @@ def to_long(wide):
     return wide.rename_axis("ds").melt(var_name="unique_id", value_name="y", ignore_index=False).reset_index()
 
 
+def default(horizon=4, **settings):
+    return Forecaster(horizon, **{"seed": 0, "device": "cpu", "verbose": False} | settings)
+
+
 def small(horizon=4, **settings):
-    defaults = {"hidden_size": 16, "batch_size": 32, "seed": 0, "device": "cpu", "verbose": False}
-    return Forecaster(horizon, **defaults | settings)
+    """With a new network."""
+    return default(horizon, **{"hidden_size": 16, "batch_size": 32} | settings)
+
+
+def new_windows(model, data):
+    """Those that a new network is trained on."""
+    given, training, whole = model._prepare(data, None)
+    return Windows(training, new_layout(given, training, whole))

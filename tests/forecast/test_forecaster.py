@@ -8,13 +8,14 @@ from pandas.testing import assert_frame_equal
 
 from rnnfast.forecast import DataError
 from rnnfast.forecast.data.panel import split
-from rnnfast.forecast.model import train
+from rnnfast.forecast.model import fitting, train
+from rnnfast.forecast.model.heldout import HeldOut
 from rnnfast.forecast.model.windows import Windows
-from tests.forecast.samples import small, to_long, walks, waves
+from tests.forecast.samples import new_windows, small, to_long, walks, waves
 
 DATA = waves(212)
 PAST, FUTURE = DATA[:200], DATA[200:]
-BANDS = ["forecast-lo-95", "forecast-lo-80", "forecast", "forecast-hi-80", "forecast-hi-95"]
+BANDS = ["forecast-lo-95", "forecast-lo-80", "forecast-median", "forecast-hi-80", "forecast-hi-95"]
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +31,12 @@ def test_forecasts_a_wave_in_its_own_units_and_dates(model):
     table, truth = model.predict(), to_long(FUTURE)
     assert list(table.columns) == [
         *("unique_id", "ds", "forecast", "forecast-std"),
-        *("forecast-lo-80", "forecast-hi-80", "forecast-lo-95", "forecast-hi-95"),
+        *("forecast-lo-80", "forecast-hi-80", "forecast-lo-95", "forecast-hi-95", "forecast-median"),
     ]
     assert table[["unique_id", "ds"]].to_numpy().tolist() == truth[["unique_id", "ds"]].to_numpy().tolist()
     # Noise alone gives an error of 0.12, and the mean of each series 0.95.
     assert (table["forecast"] - truth["y"]).abs().mean() < 0.25
     assert (np.diff(table[BANDS], axis=1) > 0).all()
-    np.testing.assert_allclose(table["forecast-hi-95"] - table["forecast"], 1.959964 * table["forecast-std"], 1e-6)
 
 
 def test_other_data_in_other_units(model):
@@ -78,7 +78,7 @@ def test_a_chosen_seed_repeats_the_run():
 
 
 @pytest.mark.parametrize("scaling", ["window", "global"])
-def test_held_out_values_never_reach_training(scaling):
+def test_held_out_values_do_not_reach_the_training_that_they_judge(scaling):
     changed = PAST.copy()
     changed.iloc[160:] = 1e6 * walks(40, 2).to_numpy()
     weights = []
@@ -91,18 +91,23 @@ def test_held_out_values_never_reach_training(scaling):
     assert torch.equal(*weights)
 
 
-def test_stops_early_and_keeps_the_best_weights():
+def test_stops_early_and_keeps_the_best_weights(monkeypatch):
+    monkeypatch.setattr(fitting.Fitting, "_spent", lambda _: True)  # or it would go on to the held-out values
+    monkeypatch.setattr(fitting, "find_periods", lambda _: ())
     training, _ = split(walks(80, 1), None, least=8)
     fitted = small(learning_rate=0.02).fit(walks(80, 1)).fitted
     best = min(fitted.checks, key=lambda check: check.score)
-    assert best.step < fitted.checks[-1].step < train.DEFAULT_STEPS
+    assert best.step < fitted.checks[-1].step < fitting.NEW.steps
     windows = Windows(fitted.panel, fitted.layout)
-    assert train.score(fitted.network, windows, windows.origins(after=training)) == best.score
+    assert HeldOut(windows, windows.places(after=training), 1).score(fitted.network) == best.score
 
 
-def test_limits_end_training():
-    assert small().fit(PAST, max_steps=13).fitted.checks[-1].step == 13
-    assert small().fit(PAST, time_limit=1e-9).fitted.checks[-1].step <= 2
+@pytest.mark.parametrize(("limit", "steps"), [({"max_steps": 13}, 13), ({"time_limit": 1e-9}, 1)])
+def test_a_limit_holds_for_all_training_together(limit, steps, monkeypatch):
+    step, calls = train.Trainer.step, []
+    monkeypatch.setattr(train.Trainer, "step", lambda trainer: calls.append(1) or step(trainer))
+    small().fit(PAST, **limit)
+    assert len(calls) == steps
 
 
 def test_divergence_leaves_a_finite_forecast():
@@ -122,10 +127,11 @@ def test_reference_configuration():
     prices = (walks(150, 5) + 100).set_axis(pd.bdate_range("2021-01-04", periods=150))
     fitted = small(**reference).fit(prices, max_steps=5)
     assert reference.items() <= vars(fitted.settings).items()
-    assert fitted.trainer(prices).windows.panel.lengths == [120] * 5
+    assert new_windows(fitted, prices).panel.lengths == [120] * 5
     assert fitted.network.encoder.weight_ih_l0.shape == (1000, 5)
     table = fitted.predict(samples=3)
     assert list(table["ds"]) == list(pd.bdate_range(prices.index[-1], periods=8)[1:]) * 5
+    np.testing.assert_allclose(table["forecast-hi-95"] - table["forecast"], 1.959964 * table["forecast-std"], 1e-6)
     assert_frame_equal(fitted.predict(prices.iloc[:, ::-1], samples=3), table)
     with pytest.raises(DataError, match="joint model needs the series"):
         fitted.predict(prices.iloc[:, :4])
@@ -148,10 +154,9 @@ def test_ragged_gappy_and_constant_series():
         (PAST[:15], {}, "too little data for horizon 4"),
         (PAST[:5], {}, "too little data for horizon 4"),
         (PAST, {"history": 190}, "needs a series of 194 steps"),
-        (PAST.assign(c=PAST["a"][-1:]), {}, "'c' has 1 steps"),
         (PAST * 0, {}, "stayed constant"),
         (PAST.assign(c=PAST["a"][:-2]), {"joint": True}, "'c' ended earlier"),
-        (PAST.assign(c=PAST["a"][-9:]), {"scaling": "global"}, "'c' had none"),
+        (PAST.assign(c=PAST["a"][-20:]), {"history": 24, "scaling": "global"}, "'c' had none"),
     ],
 )
 def test_unusable_data_is_refused_before_training(data, settings, message, monkeypatch):
@@ -167,7 +172,6 @@ def test_unusable_data_is_refused_before_training(data, settings, message, monke
         ({"level": (80, 100)}, "percentages"),
         ({"horizon": 0}, "horizon must"),
         ({"samples": 0}, "samples must"),
-        ({"data": PAST[:5]}, "too little data"),
         ({"data": PAST.asfreq("h").ffill()}, "the step is 1 day"),
     ],
 )
@@ -192,7 +196,10 @@ def test_progress_and_notes_go_to_stderr_unless_silenced(capsys):
 
 
 def test_ctrl_c_keeps_the_best_model_so_far(monkeypatch):
-    expected, step, calls = small().fit(PAST, max_steps=25), train.Trainer.step, itertools.count()
+    with monkeypatch.context() as patch:
+        patch.setattr(fitting, "LAST_SHARE", 0)
+        expected = small().fit(PAST, max_steps=25)
+    step, calls = train.Trainer.step, itertools.count()
 
     def interrupted(trainer):
         if next(calls) == 25:

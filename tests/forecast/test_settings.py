@@ -1,22 +1,7 @@
-import numpy as np
 import pytest
 
 from rnnfast.forecast import Forecaster
-from rnnfast.forecast.data.frames import observations
-from rnnfast.forecast.data.panel import Panel
-from rnnfast.forecast.settings import find_season
-from tests.forecast.samples import small, walks, waves
-
-
-@pytest.mark.parametrize("period", [4, 7, 12, 24])
-def test_finds_the_season_under_noise_and_trend(period):
-    data = waves(600, period=period, noise=0.4).add(0.005 * np.arange(600), axis=0)
-    assert find_season(Panel.of(observations(data))) == period
-
-
-@pytest.mark.parametrize("data", [walks(600, 5), walks(600, 5).diff(), walks(6, 1)])
-def test_finds_none_in_walks_or_noise(data):
-    assert find_season(Panel.of(observations(data))) == 1
+from tests.forecast.samples import small, waves
 
 
 def test_a_segment_spans_the_season():
@@ -36,6 +21,7 @@ def test_a_segment_spans_the_season():
         {"scaling": "none"},
         {"learning_rate": float("nan")},
         {"seed": 2**70},
+        {"hidden_size": 8, "pretrained": True},
     ],
 )
 def test_a_bad_setting_is_named(bad):

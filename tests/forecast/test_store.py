@@ -10,7 +10,7 @@ import safetensors.numpy
 from pandas.testing import assert_frame_equal
 
 from rnnfast.forecast import Forecaster, ModelFileError, Seq2Seq, store
-from tests.forecast.samples import small, walks, waves
+from tests.forecast.samples import default, small, walks, waves
 
 # Never make these again: they stand for the files that users have. The model was fitted on `with_covariates()`.
 VERSION_1 = Path(__file__).parent / "saved" / "version-1.model"
@@ -42,10 +42,25 @@ def test_a_loaded_model_forecasts_the_same(tmp_path, data, settings):
     assert [path.name for path in tmp_path.iterdir()] == ["m"]
 
 
-def test_format_version_1_still_forecasts_the_same(monkeypatch):
+@pytest.mark.parametrize("values", [[3.0, 4.0], [-5.0, *[1.0, 0.0, 2.0] * 20]])
+def test_a_loaded_pretrained_model_forecasts_the_same(tmp_path, values):
+    """The one value below zero is older than what the file keeps."""
+    model = default(history=30, holidays="US").fit(pd.Series(values, pd.date_range("2021-05", periods=len(values))))
+    model.save(tmp_path / "m")
+    loaded = Forecaster.load(tmp_path / "m", device="cpu")
+    assert (loaded.settings, loaded.method) == (model.settings, model.method)
+    assert_frame_equal(loaded.predict(), model.predict(), check_exact=True)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_format_version_1_still_forecasts_the_same(monkeypatch, tmp_path, saved_again):
     model = Forecaster.load(VERSION_1, device="cpu")
+    if saved_again:
+        model.save(tmp_path / "m")
+        model = Forecaster.load(tmp_path / "m", device="cpu")
     monkeypatch.setattr(Seq2Seq, "train", lambda network, mode=True: network)  # how masks are drawn may change
     expected = pd.read_csv(VERSION_1.with_suffix(".csv"), parse_dates=["ds"])
+    expected["forecast-median"] = expected["forecast"]
     for data in None, with_covariates():
         assert_frame_equal(model.predict(data, samples=1), expected, check_dtype=False, rtol=0, atol=1e-4)
 
@@ -57,7 +72,7 @@ def test_format_version_1_still_forecasts_the_same(monkeypatch):
         (lambda data: data[:-1], "damaged"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         (lambda data: data.replace(b'horizon\\": 4', b'horizon\\": 5'), "checksum"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "format version 2.*upgrade"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"3"'), "format version 3.*upgrade"),
         (lambda data: safetensors.numpy.save({"w": np.ones(2)}), "not a saved rnnfast forecaster"),
     ],
 )

@@ -34,7 +34,7 @@ def canvas(path: str | PathLike[str] | None) -> Iterator[Figure]:
 def loss_chart(figure: Figure, checks: Sequence[Check]) -> None:
     figure.set_size_inches(9, 5.5)
     loss, score = figure.subplots(2, sharex=True)
-    steps, scores, losses = np.array(checks, float).T
+    steps, scores, losses = np.array(checks or [Check(0, np.nan)], float).T  # there are none on very short data
     loss.plot(steps, losses, ".-", color=HISTORY_COLOUR)
     score.plot(steps, scores, ".-", color=FORECAST_COLOUR)
     score.plot(

@@ -1,6 +1,6 @@
 """Columns that inform a forecast without being forecast."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -39,9 +39,11 @@ class Covariates:
     def width(self, names: Sequence[str]) -> int:
         return sum(len(self.categories.get(name, [name])) for name in names)
 
-    def of(self, data: Any) -> Self:
-        """With the categories that `data` has."""
-        check_columns(data, self.names)
+    def of(self, *parts: Any) -> Self:
+        """With the categories that the parts of the data have."""
+        for part in parts:
+            check_columns(part, self.names)
+        data = {name: pd.concat([part[name] for part in parts]) for name in self.names}
         text = [name for name in self.names if not is_numeric_dtype(data[name].infer_objects())]
         categories = {name: sorted(data[name].dropna().astype(str).unique()) for name in text}
         if many := [name for name, found in categories.items() if not 0 < len(found) <= MOST_CATEGORIES]:
@@ -54,12 +56,29 @@ class Covariates:
         for name, column in frame.reindex(columns=self.names).items():
             if name in self.categories:
                 matches = column.astype(str).to_numpy()[:, None] == np.array(self.categories[str(name)], object)
+                if len(new := column[column.notna().to_numpy() & ~matches.any(axis=1)]):
+                    raise _unknown(name, new.iloc[0], self.categories[str(name)])
                 parts.append(np.where(column.isna().to_numpy()[:, None], np.nan, matches))
             else:
                 parts.append(floats(column)[:, None])
                 if np.isinf(parts[-1]).any():
                     raise DataError(f"the covariate {listing([name])} has an infinite value")
         return np.hstack(parts)
+
+    def check_seen(self, seen: np.ndarray) -> None:
+        """Refuses a category of a future covariate that stands beside no value, given which columns ever do."""
+        for index, name in enumerate(self.names):
+            if name in self.future and name in self.categories:
+                kinds, own = np.array(self.categories[name]), seen[self.width(self.names[:index]) :]
+                if not (own := own[: len(kinds)]).all():
+                    raise _unknown(name, kinds[~own][0], kinds[own])
+
+
+def _unknown(name: Hashable, category: object, known: Iterable[str]) -> DataError:
+    return DataError(
+        f"the covariate {listing([name])} has the category {listing([category])}, which training did not see, so its "
+        f"effect is unknown; use one of {listing(known)}"
+    )
 
 
 def check_columns(data: Any, names: Sequence[Hashable]) -> None:

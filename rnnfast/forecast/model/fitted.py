@@ -1,13 +1,15 @@
 """All that training leaves behind, and the forecasts that it can make."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from rnnfast.forecast import pretrained
 from rnnfast.forecast.data.frames import Data, observations
 from rnnfast.forecast.data.panel import Panel
+from rnnfast.forecast.data.seasons import find_periods
 from rnnfast.forecast.errors import check_count
 from rnnfast.forecast.limits import MOST
 from rnnfast.forecast.model import predict
@@ -15,27 +17,44 @@ from rnnfast.forecast.model.layout import Layout
 from rnnfast.forecast.model.network import Seq2Seq
 from rnnfast.forecast.model.predict import Forecast
 from rnnfast.forecast.model.train import Check, seeded
-from rnnfast.forecast.model.windows import Windows
+from rnnfast.forecast.model.windows import Places, Windows
+from rnnfast.forecast.settings import for_pretrained
 
 
 @dataclass(frozen=True)
 class Fitted:
     layout: Layout
     network: Seq2Seq
-    widening: np.ndarray  # factors on the network's standard deviation, by steps ahead
+    widening: np.ndarray  # factors on the width of the network's bands, by steps ahead
     panel: Panel  # what `fit` saw, held-out stretch included; once loaded from a file, only its end
     checks: list[Check]
+    naive: int  # the lag of the naive forecast that stands in for the network's median, or 0
+    method: str  # what `fit` did, in words
 
     def lay_out(self, data: Data | None) -> Panel:
         covariates = self.layout.covariates
         return self.panel if data is None else Panel.of(observations(data, covariates), self.panel.spacing, covariates)
 
     def onwards(self, panel: Panel, horizon: int | None, samples: int) -> list[Forecast]:
-        """From the end of each series."""
-        windows = self.windows(panel, horizon)
-        places = windows.latest()
-        windows.check_future()
-        return self.forecast(windows, places, samples)
+        """From the end of each series. The pretrained network takes those that are too short for a new one."""
+        long, found = self.layout.readable(panel), []
+        short = replace(panel, tracks={name: track for name, track in panel.tracks.items() if name not in long.tracks})
+        if long.tracks:
+            windows = self.windows(long, horizon)
+            places = windows.latest()
+            windows.check_future()
+            found = self.forecast(windows, places, samples)
+        if not short.tracks:
+            return found
+        by_name = {one.name: one for one in found + self._pretrained(short).onwards(short, horizon, samples)}
+        return [by_name[name] for name in panel.tracks]
+
+    def _pretrained(self, panel: Panel) -> "Fitted":
+        settings, periods = self.layout.settings, find_periods(panel)
+        shared = {name: getattr(settings, name) for name in ("horizon", "gap", "holidays", "device", "seed")}
+        layout = Layout.pretrained(for_pretrained(shared | {"batch_size": 1}, periods), panel, periods)
+        layout = replace(layout, signed=layout.signed | self.layout.signed)
+        return Fitted(layout, pretrained.load(settings.device), np.ones(1), panel, [], 0, self.method)
 
     def rolling(self, panel: Panel, start: Any, step: int, horizon: int | None, samples: int) -> list[Forecast]:
         """From every `step`-th origin of a backtest."""
@@ -61,7 +80,7 @@ class Fitted:
             check_count("horizon", horizon, most=MOST["horizon"])
         return Windows(panel, self.layout, horizon)
 
-    def forecast(self, windows: Windows, places: list[np.ndarray], samples: int) -> list[Forecast]:
+    def forecast(self, windows: Windows, places: Places, samples: int) -> list[Forecast]:
         check_count("samples", samples, most=MOST["samples"])
         with seeded(self.layout.settings):
-            return predict.forecast(self.network, self.widening, windows, places, samples)
+            return predict.forecast(self.network, self.widening, self.naive, windows, places, samples)

@@ -31,7 +31,7 @@ class Dropout(nn.Dropout):
     """Draws its mask as the layers do, which on a CPU takes under a tenth of the time of torch's generator."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return input * masks.dropout_mask(input.shape, self.p, input) if self.training else input
+        return input * masks.dropout_mask(input.shape, self.p, input) if self.training and self.p else input
 
 
 class Seq2Seq(nn.Module):
@@ -39,6 +39,8 @@ class Seq2Seq(nn.Module):
 
     `dropout` is DropConnect in both RNNs, with one mask for a whole rollout. Each recurrent step reads or writes
     `segment` time points. `past`, `future` and `calendar` count the covariates of each kind; see `forward`.
+    `outputs` is how many numbers it gives for each value, for another distribution than the normal one; the first is
+    what the decoder reads next. With `feedback=False` the decoder reads no values, and so runs as one call.
     `fused=False` runs the same weights and masks through torch's own RNN and attention operations, for comparison.
 
     Example:
@@ -46,6 +48,8 @@ class Seq2Seq(nn.Module):
         mu, log_tau = network(history, horizon=7, target=target)  # (B, T, 5) and (B, 7, 5)
         gaussian_loss(mu, log_tau, target).mean().backward()
     """
+
+    outputs, feedback = 2, True  # for a network that was pickled before it had these
 
     def __init__(
         self,
@@ -58,29 +62,33 @@ class Seq2Seq(nn.Module):
         past: int = 0,
         future: int = 0,
         calendar: int = 0,
+        outputs: int = 2,
+        feedback: bool = True,
+        bridge_dropout: float = 0.5,
         fused: bool = True,
     ) -> None:
         super().__init__()
         check_choice("cell", cell, CELLS)
         check_count("segment", segment)
         self.series, self.cell, self.dropout, self.segment, self.fused = series, cell, dropout, segment, fused
+        self.outputs, self.feedback = outputs, feedback
         self.widths = {"past": past, "future": future, "calendar": calendar}
         layer, width, known = CELLS[cell][0], segment * series, segment * future + calendar
         self.encoder = layer(width + segment * past + known, hidden_size)
         self.bridge = nn.Sequential(
             nn.Linear(hidden_size, hidden_size),
             nn.SELU(),
-            Dropout(0.5),
+            Dropout(bridge_dropout),
             nn.Linear(hidden_size, hidden_size * (2 if cell == "lstm" else 1)),
         )
         self.decoder = layer(width + known, hidden_size)
         self.attention = nn.Linear(hidden_size, hidden_size, bias=False)
-        self.head = nn.Linear(2 * hidden_size, 2 * width)
+        self.head = nn.Linear(2 * hidden_size, outputs * width)
 
     def forward(
         self, history: Tensor, horizon: int, target: Tensor | None = None, **covariates: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """`mu` and `log_tau`, each (B, F, N), from `history` (B, T, N).
+    ) -> tuple[Tensor, ...]:
+        """`mu` and `log_tau`, or as many as `outputs`, each (B, F, N), from `history` (B, T, N).
 
         With `target` (B, F, N) the decoder reads the true previous values (teacher forcing); without, its own.
         The covariates are `past` (B, T, count), and `future` and `calendar` (B, T + F, count), which are known in
@@ -95,9 +103,9 @@ class Seq2Seq(nn.Module):
         state = tuple(half.contiguous() for half in bridged.chunk(2, dim=2)) if self.cell == "lstm" else bridged
 
         decode, attend = self._recurrence(self.decoder), attention.over(encoded, fused=self.fused)
-        previous = history.new_zeros(1, batch, width)
-        if target is not None:
-            if steps > 1:
+        previous = history.new_zeros(1 if self.feedback else steps, batch, width)
+        if target is not None or not self.feedback:
+            if target is not None and len(previous) < steps:
                 previous = torch.cat([previous, self._segments(target[:, : (steps - 1) * self.segment])])
             out = self._read_out(decode(_joined([previous, *known]), state)[0], attend)
         else:
@@ -107,27 +115,36 @@ class Seq2Seq(nn.Module):
                 outs.append(self._read_out(decoded, attend))
                 previous = outs[-1][..., :width]
             out = torch.cat(outs)
-        mu, log_tau = out.view(steps, batch, 2, width).permute(2, 1, 0, 3).reshape(2, batch, -1, self.series)
-        return mu[:, :horizon], log_tau[:, :horizon]
+        out = out.view(steps, batch, self.outputs, width).permute(2, 1, 0, 3)
+        return out.reshape(self.outputs, batch, -1, self.series)[:, :, :horizon].unbind()
 
     @torch.no_grad()
     def predict(self, history: Tensor, horizon: int, samples: int = 100, **covariates: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance, each (B, F, N), over `samples` free-running passes with dropout on."""
+
+        def rollout() -> Tensor:
+            mu, log_tau = self(history, horizon, **covariates)
+            return torch.stack([mu, torch.exp(-log_tau)])
+
+        (mean, noise), (spread, _) = self.sample(rollout, samples)
+        return mean, spread + noise
+
+    @torch.no_grad()
+    def sample(self, rollout: Callable[[], Tensor], samples: int) -> tuple[Tensor, Tensor]:
+        """The mean and variance of what `rollout` returns, over `samples` calls with this network's dropout on."""
         check_count("samples", samples)
-        mean, spread, noise = history.new_zeros(3, len(history), horizon, self.series)
-        rollout = replayed(lambda: self(history, horizon, **covariates), history.device, calls=samples)
-        training = self.training
+        rollout, training = replayed(rollout, self.head.weight.device, calls=samples), self.training
         self.train()
         try:
-            for count in range(1, samples + 1):  # Welford's update, so that memory does not grow with `samples`
-                mu, log_tau = rollout()
-                deviation = mu - mean
-                mean += deviation / count
-                spread += deviation * (mu - mean)
-                noise += torch.exp(-log_tau)
+            mean = rollout().clone()
+            spread = torch.zeros_like(mean)
+            for count in range(2, samples + 1):  # Welford's update, so that memory does not grow with `samples`
+                deviation = rollout() - mean
+                mean.add_(deviation, alpha=1 / count)
+                spread.addcmul_(deviation, deviation, value=1 - 1 / count)
         finally:
             self.train(training)
-        return mean, (spread + noise) / samples
+        return mean, spread / samples
 
     def _inputs(self, history: Tensor, covariates: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The parts of the encoder's input, and the decoder's that are known in advance; each (steps, B, _)."""

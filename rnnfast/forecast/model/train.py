@@ -1,36 +1,52 @@
-"""One training step, and the loop that repeats it until the held-out score stops improving."""
+"""One training step, and the loop that repeats it until the held-out score stops improving.
+
+Pretraining, tuning and training a new network all run through these two.
+"""
 
 import copy
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from tqdm import tqdm
 
 from rnnfast.forecast import processes
-from rnnfast.forecast.errors import DataError
+from rnnfast.forecast.model.batch import Batch
 from rnnfast.forecast.model.graphs import replayed
-from rnnfast.forecast.model.network import Seq2Seq, gaussian_loss
-from rnnfast.forecast.model.windows import Windows, spread
+from rnnfast.forecast.model.network import Seq2Seq
 from rnnfast.forecast.settings import Settings
-
-DEFAULT_STEPS = 16_000  # a count, not a time, so that a seed gives the same model on a busy machine
-PATIENCE = 8  # checks without a better score
-CHECKED_WINDOWS = 1024
 
 
 class Check(NamedTuple):
-    """The held-out score (CRPS in scaled units; lower is better) after a number of steps."""
+    """The held-out score (lower is better) after a number of steps."""
 
     step: int
     score: float
     loss: float | None = None  # the mean training loss since the check before
+
+
+class Plan(NamedTuple):
+    """When training is checked and when it ends. Steps are counted so that a seed gives one model on a busy machine."""
+
+    steps: float
+    seconds: float = math.inf  # from the end of the first step, which may compile kernels
+    interval: int = 100
+    patience: float = math.inf  # checks without a better score
+    title: str = "Training"
+
+
+class Outcome(NamedTuple):
+    network: Seq2Seq  # the one that scored best
+    checks: list[Check]
+    interrupted: bool
+    started: float  # on the monotonic clock, when the first step ended
 
 
 @contextmanager
@@ -47,90 +63,78 @@ def seeded(settings: Settings, stream: int = 0) -> Iterator[None]:
 
 
 class Trainer:
-    """A new network, its optimiser, and the windows that it learns from."""
+    """A network, where its batches come from, and its optimisers: Adam, unless others are given."""
 
-    def __init__(self, windows: Windows, *, fused: bool = True) -> None:
-        self.windows, self.settings = windows, windows.settings
-        self.origins = windows.origins()
-        if not len(self.origins):
-            raise DataError("too little data: no stretch of the training part has both a history and a target")
-        with seeded(self.settings):
-            self.network = windows.layout.network(fused=fused).to(self.settings.device)
-        self.parameters: list[Tensor] = list(self.network.parameters())
-        self.optimiser = torch.optim.Adam(
-            self.parameters, self.settings.learning_rate, fused=True, capturable=self.origins.is_cuda
-        )
-        self._model = DistributedDataParallel(self.network) if processes.together() else self.network
+    def __init__(
+        self, network: Seq2Seq, draw: Callable[[], Batch], settings: Settings, optimisers: Sequence[Optimizer] = ()
+    ) -> None:
+        self.network, self.draw, self.settings = network.train(), draw, settings
+        self.parameters: list[Tensor] = list(network.parameters())
+        self.device = self.parameters[0].device
+        self.optimisers = optimisers or [
+            torch.optim.Adam(self.parameters, settings.learning_rate, fused=True, capturable=self.device.type == "cuda")
+        ]
+        self._model = DistributedDataParallel(network) if processes.together() else network
         # The comparison on torch's layers runs as torch's users would run it: eagerly.
-        self._replay = replayed(self._step, self.origins.device) if fused and not processes.together() else self._step
+        self._replay = replayed(self._step, self.device) if network.fused and not processes.together() else self._step
 
     def step(self) -> Tensor:
-        """Learns from one batch of random windows and returns its loss."""
+        """Learns from one batch and returns its loss."""
         return self._replay()
 
     @torch.enable_grad()
     def _step(self) -> Tensor:
         """Shapes are fixed and nothing waits for the device, so a CUDA graph can hold all of it."""
-        settings = self.settings
-        self.optimiser.zero_grad()
-        drawn = torch.randint(len(self.origins), (settings.batch_size,), device=self.origins.device)
-        history, target, weight, _, _, covariates = self.windows.gather(self.origins.index_select(0, drawn))
-        mu, log_tau = self._model(history, settings.horizon, target if settings.teacher_forcing else None, **covariates)
-        loss = (gaussian_loss(mu, log_tau, target) * weight).sum() / weight.sum().clamp(min=1)
+        for parameter in self.parameters:
+            parameter.grad = None
+        batch = self.draw()
+        loss = batch.loss(batch.outputs(self._model, teach=self.settings.teacher_forcing))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
-        self.optimiser.step()
+        for optimiser in self.optimisers:
+            optimiser.step()
         return loss.detach()
 
 
-class Outcome(NamedTuple):
-    network: Seq2Seq  # the one that scored best
-    checks: list[Check]
-    interrupted: bool
-
-
 def train(
-    trainer: Trainer, held_out: Windows, origins: Tensor, max_steps: int | None, time_limit: float | None, show: bool
+    trainer: Trainer, score: Callable[[Seq2Seq], float] | None, plan: Plan, show: bool, first: Check | None = None
 ) -> Outcome:
-    """Trains until the score on the held-out windows at `origins` stops improving, a limit is reached, or Ctrl-C.
+    """Trains until the score stops improving, a limit is reached, or Ctrl-C. Without a score, the last weights win.
 
     What is scored and kept is a running average of the weights. It removes the noise that a decaying learning rate
-    would, without knowing in advance when training will stop.
+    would, without knowing in advance when training will stop. `first` is the check before any step, if it is known.
     """
-    if max_steps is None and time_limit is None:
-        max_steps = DEFAULT_STEPS
-    interval = min(100, max(10, len(trainer.origins) // trainer.settings.batch_size))  # small data overfits sooner
-    origins = spread(origins, CHECKED_WINDOWS)
     average = copy.deepcopy(trainer.network).eval()
     averaged: list[Tensor] = list(average.parameters())
-    best, checks = copy.deepcopy(average), [Check(0, score(average, held_out, origins))]
-    best_check, deadline, interrupted, step = checks[0], math.inf, False, 0
-    losses = torch.zeros((), device=origins.device)
+    best, checks = copy.deepcopy(average), [first or Check(0, score(average) if score else math.nan)]
+    best_check, started, interrupted, step = checks[0], math.inf, False, 0
+    losses = torch.zeros((), device=trainer.device)
 
     def check() -> None:
         nonlocal best_check
         loss = float(losses) / (step - checks[-1].step)
-        checks.append(Check(step, score(average, held_out, origins), loss))
+        checks.append(Check(step, score(average) if score else math.nan, loss))
         losses.zero_()
-        if checks[-1].score < best_check.score:
+        if checks[-1].score < best_check.score if score else math.isfinite(loss):
             best.load_state_dict(average.state_dict())
             best_check = checks[-1]
 
     refresh = 0.1 if sys.stderr.isatty() else 10  # a log keeps every redraw
-    with tqdm(total=max_steps, desc="Training", unit="step", disable=not show, mininterval=refresh) as bar:
+    total = int(plan.steps) if math.isfinite(plan.steps) else None
+    with tqdm(total=total, desc=plan.title, unit="step", disable=not show, mininterval=refresh) as bar:
         try:
-            while not processes.largest(step == max_steps or time.monotonic() >= deadline):
+            while not processes.largest(step >= plan.steps or time.monotonic() - started >= plan.seconds):
                 losses += trainer.step()
                 step += 1
                 with torch.no_grad():
                     torch._foreach_lerp_(averaged, trainer.parameters, max(0.005, 8 / (step + 7)))
                 bar.update()
-                if step == 1 and time_limit is not None:  # the first step may compile kernels
-                    deadline = time.monotonic() + time_limit
-                if step % interval == 0:
+                if step == 1:
+                    started = time.monotonic()
+                if step % plan.interval == 0:
                     check()
-                    bar.set_postfix_str(f"held-out score {best_check.score:.4g}", refresh=False)
-                    if processes.largest(step - best_check.step >= PATIENCE * interval):
+                    bar.set_postfix_str(f"held-out score {best_check.score:.4g}" if score else "", refresh=False)
+                    if processes.largest(step - best_check.step >= plan.patience * plan.interval):
                         break
         except KeyboardInterrupt:
             if not step:  # there is nothing to keep
@@ -139,18 +143,4 @@ def train(
         if step > checks[-1].step:
             check()
         bar.total = step
-    return Outcome(best, checks, interrupted)
-
-
-@torch.no_grad()
-def score(network: Seq2Seq, windows: Windows, origins: Tensor) -> float:
-    """The free-running forecast's CRPS. Unlike the likelihood, it is not ruled by a few outliers."""
-    total = count = 0.0
-    for batch in windows.batches(origins):
-        mu, log_tau = network(batch.history, windows.horizon, **batch.covariates)
-        std = torch.exp(-log_tau / 2)
-        z = (batch.target - mu) / std
-        crps = std * (z * torch.erf(z / 2**0.5) + (2**0.5 * torch.exp(-z * z / 2) - 1) / math.pi**0.5)
-        total += float((crps * batch.weight).sum())
-        count += float(batch.weight.sum())
-    return total / max(count, 1) if math.isfinite(total) else math.inf
+    return Outcome(best, checks, interrupted, started)

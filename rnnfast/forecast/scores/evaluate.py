@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
 
 from rnnfast.forecast.data.panel import Panel
+from rnnfast.forecast.data.seasons import find_season
 from rnnfast.forecast.errors import DataError
-from rnnfast.forecast.model.predict import Forecast, half_width
-from rnnfast.forecast.settings import find_season
+from rnnfast.forecast.model.predict import Forecast, ends
 
-DECILES = {share: np.sign(share - 0.5) * half_width(200 * abs(share - 0.5)) for share in np.arange(1, 10) / 10}
+DECILES = [tenths / 10 for tenths in range(1, 10)]
 
 
 def scores(forecasts: Sequence[Forecast], panel: Panel, levels: Sequence[float]) -> pd.DataFrame:
@@ -24,20 +25,23 @@ def scores(forecasts: Sequence[Forecast], panel: Panel, levels: Sequence[float])
     found = find_season(earlier)
     season = found if found > 1 else _usual_season(earlier)
 
+    shares = {*DECILES, *(share for level in levels for share in ends(level))}
     totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for one in forecasts:
         track = panel.tracks[one.name]
         values, truth, filled = track.values[: known[one.name]], one.truth(track.values), track.filled
         counted, unit = ~np.isnan(truth), _typical_change(values, found, 1)
         origins, ahead = one.origins[:, None] + one.offset, one.targets - one.origins[:, None]
-        rivals = {"rnnfast": (one.mean, one.std)}
+        rivals = {"rnnfast": (one.mean, {share: one.distribution.quantile(share) for share in shares})}
         for name, lag in {"last value": 1, "seasonal naive": season}.items():
             lag = lag if lag < len(values) else 1
             rounds = -(-ahead // lag)  # the errors of so many lags add up
             same = (origins + ahead - rounds * lag).clip(max=len(filled) - 1)
-            rivals[name] = filled[same], _typical_change(values, lag, 2) * np.sqrt(rounds)
-        for name, (mean, std) in rivals.items():
-            _add(totals[name], truth[counted], mean[counted], std[counted], unit, levels)
+            mean, std = filled[same], _typical_change(values, lag, 2) * np.sqrt(rounds)
+            rivals[name] = mean, {share: mean + NormalDist().inv_cdf(share) * std for share in shares}
+        for name, (mean, quantiles) in rivals.items():
+            quantiles = {share: found[counted] for share, found in quantiles.items()}
+            _add(totals[name], truth[counted], mean[counted], quantiles, unit, levels)
 
     total = pd.DataFrame(totals).T
     if not total["count"].all():
@@ -56,21 +60,27 @@ def scores(forecasts: Sequence[Forecast], panel: Panel, levels: Sequence[float])
 
 
 def _add(
-    total: dict[str, float], truth: np.ndarray, mean: np.ndarray, std: np.ndarray, unit: float, levels: Sequence[float]
+    total: dict[str, float],
+    truth: np.ndarray,
+    mean: np.ndarray,
+    quantiles: dict[float, np.ndarray],
+    unit: float,
+    levels: Sequence[float],
 ) -> None:
-    error = np.abs(truth - mean)
+    error = np.abs(truth - quantiles[0.5])
     total["count"] += len(error)
     total["size"] += np.abs(truth).sum()
     total["absolute"] += error.sum()
-    total["square"] += np.square(error).sum()
+    total["square"] += np.square(truth - mean).sum()
     # A series that never changed has no MASE.
     total["scalable"] += len(error) if unit else 0
     total["scaled"] += error.sum() / unit if unit else 0
-    for share, z in DECILES.items():
-        over = truth - (mean + z * std)
+    for share in DECILES:
+        over = truth - quantiles[share]
         total["pinball"] += np.maximum(share * over, (share - 1) * over).sum()
     for level in levels:
-        total[f"{level}"] += (error <= half_width(level) * std).sum()
+        low, high = (quantiles[share] for share in ends(level))
+        total[f"{level}"] += ((low <= truth) & (truth <= high)).sum()
 
 
 def _typical_change(values: np.ndarray, lag: int, power: int) -> float:

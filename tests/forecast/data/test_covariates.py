@@ -5,7 +5,7 @@ import torch
 from pandas.testing import assert_frame_equal
 
 from rnnfast.forecast import DataError
-from tests.forecast.samples import small, waves
+from tests.forecast.samples import default, new_windows, small, waves
 
 RNG = np.random.default_rng(0)
 DRIVER = RNG.standard_normal(602)
@@ -42,11 +42,21 @@ def test_a_past_covariate_is_not_read_beyond_the_origin():
 
 
 def test_calendar_features_follow_the_day_of_the_week():
-    windows = small(7, calendar=True).trainer(waves(100, "a", period=7)).windows
+    windows = new_windows(small(7, calendar=True), waves(100, "a", period=7))
     first, next_day, next_week = windows.gather(windows.origins()[[0, 1, 7]]).covariates["calendar"]
     torch.testing.assert_close(first, next_week)
     torch.testing.assert_close(first[1:], next_day[:-1])
     assert len(first.round(decimals=3).unique(dim=0)) == 7
+
+
+def test_a_category_that_training_did_not_see_is_refused():
+    data = waves(44, "a").assign(offer=np.where(DRIVER[:44] > 0, "yes", "no"))
+    model, message = default(future_covariates="offer").fit(data[:40]), "'offer' has the category 'Yes'.*'no', 'yes'"
+    with pytest.raises(DataError, match=message):
+        model.predict(future=data[["offer"]][40:].assign(offer="Yes"))
+    data.iloc[40:] = [np.nan, "Yes"]
+    with pytest.raises(DataError, match=message):
+        model.fit(data)
 
 
 def test_future_values_are_needed_for_every_step():

@@ -9,7 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rnnfast.forecast.model import graphs
-from tests.forecast.samples import small, waves
+from rnnfast.forecast.model.train import Trainer
+from tests.forecast.samples import default, small, waves
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -20,20 +21,31 @@ class Recording(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        plain = [argument for argument in args if isinstance(argument, int | float)]
+        plain = [repr(argument) for argument in args if isinstance(argument, int | float)]
         shapes = [argument.shape for argument in args if isinstance(argument, torch.Tensor)]
         self.calls.append((operation, plain, shapes))
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("settings", [{}, {"teacher_forcing": True, "joint": True, "scaling": "global", "gap": 1}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"teacher_forcing": True, "joint": True, "scaling": "global", "gap": 1}, None]
+)
 def test_steps_and_rollouts_repeat_the_same_operations_and_read_nothing_back(settings):
     data = waves().assign(x=np.arange(200.0), z=np.arange(200.0) % 3)
     data.iloc[9, 0] = np.nan
-    trainer = small(past_covariates="x", future_covariates="z", **settings).trainer(data, fused=False)
-    batch = trainer.windows.gather(trainer.origins[:5])
+    data.iloc[19, 0] = 0
+    if settings is None:  # tuning
+        fitted = default(future_covariates="z", batch_size=8).fit(data[["a", "z"]]).fitted
+        windows, fitted.network.fused = fitted.windows(fitted.panel, None), False
+        origins = windows.origins()[-8:]
+        trainer = Trainer(
+            fitted.network, lambda: windows.gather(origins.take(torch.randint(8, (8,)))), windows.settings
+        )
+    else:
+        trainer = small(past_covariates="x", future_covariates="z", **settings).trainer(data, fused=False)
+    batch = trainer.draw()
     trainer.step()
-    for function in trainer.step, lambda: trainer.network.predict(batch.history, 4, 1, **batch.covariates):
+    for function in [trainer.step] + [lambda: batch.predict(trainer.network, 1)] * (settings is not None):
         with Recording() as first:
             function()
         with Recording() as second:
@@ -77,7 +89,7 @@ def test_each_replay_draws_fresh_windows_and_masks():
     trainer = small(device="cuda", dropout=0.3, learning_rate=1e-12).trainer(waves())
     assert len({trainer.step().item() for _ in range(10)}) == 10
     assert trainer._replay.graph is not None
-    history = trainer.windows.gather(trainer.origins[:3])
+    history = trainer.draw()
     with torch.no_grad():
         rollout = graphs.Replay(
             lambda: trainer.network(history.history, 4, **history.covariates), history.history.device

@@ -7,18 +7,20 @@ from rnnfast.forecast.data.panel import split
 from rnnfast.forecast.model import windows as module
 from rnnfast.forecast.model.layout import Layout
 from rnnfast.forecast.model.windows import Windows
-from rnnfast.forecast.settings import choose
+from rnnfast.forecast.settings import complete, for_new_network
 
 
 def build(data, **given):
     training, whole = split(data, None, least=8)
-    settings = choose({"horizon": 3, "history": 6, "gap": 0, "device": "cpu"} | given, training, whole)
-    layout = Layout.of(settings, training, whole)
+    settings = for_new_network(
+        complete({"horizon": 3, "history": 6, "gap": 0, "device": "cpu"} | given, whole), training, whole
+    )
+    layout = Layout.new(settings, training, whole)
     return Windows(training, layout), Windows(whole, layout)
 
 
 def unscaled(batch):
-    return (batch.centre + batch.scale * part for part in (batch.history, batch.target))
+    return (batch.units.centre + batch.units.scale * part for part in (batch.history, batch.target))
 
 
 @pytest.mark.parametrize("scaling", ["window", "global"])
@@ -29,7 +31,7 @@ def test_windows_are_runs_of_one_series_and_targets_split_at_the_cut(scaling, jo
     training, whole = build(counting, scaling=scaling, joint=joint, gap=gap)
     for windows, origins, times in [
         (training, training.origins(), range(6 + gap, 40)),
-        (whole, whole.origins(after=training.panel), range(40, 50)),
+        (whole, whole.origins(whole.places(after=training.panel)), range(40, 50)),
     ]:
         batch = windows.gather(origins)
         history, target = (part.round() for part in unscaled(batch))
@@ -54,8 +56,15 @@ def test_scaling_does_not_look_ahead():
     changed = np.r_[data[:21], 1000 * data[21:]]
     before, after = (windows.gather(windows.origins()[:16]) for windows, _ in map(build, (data, changed)))
     assert torch.equal(before.history, after.history)
-    assert torch.equal(before.scale, after.scale)
-    assert before.scale.min() > 0
+    assert torch.equal(before.units.scale, after.units.scale)
+    assert before.units.scale.min() > 0
+
+
+def test_values_older_than_the_history_do_not_set_the_scale():
+    data = np.random.default_rng(0).normal(10, 1, 50)
+    shrunk = np.r_[10_000 * data[:30], data[30:]]
+    plain, other = (windows.gather(windows.origins(windows.latest())) for _, windows in map(build, (data, shrunk)))
+    assert torch.equal(plain.units.scale, other.units.scale)
 
 
 def test_small_changes_in_large_values_survive():
@@ -67,6 +76,6 @@ def test_small_changes_in_large_values_survive():
 def test_batches_are_bounded_and_complete(monkeypatch):
     monkeypatch.setattr(module, "BATCH_VALUES", 5000)
     windows, _ = build(np.arange(50.0))
-    pieces = [batch.centre for batch in windows.batches(windows.origins())]
+    pieces = [batch.units.centre for batch in windows.batches(windows.origins())]
     assert len(pieces) > 1
-    assert torch.equal(torch.cat(pieces), windows.gather(windows.origins()).centre)
+    assert torch.equal(torch.cat(pieces), windows.gather(windows.origins()).units.centre)

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
+from benchmarks.accuracy import ours as benchmark
 from benchmarks.accuracy import tasks
-from benchmarks.accuracy.__main__ import normal_forecast
 from rnnfast.forecast import DataError
 from tests.forecast.samples import small, to_long, waves
 
@@ -39,7 +39,7 @@ def test_scores_agree_with_the_accuracy_benchmarks(model):
     task = tasks.Task(
         to_long(DATA).assign(part=lambda rows: np.where(rows["ds"] < DATA.index[120], "", "test")), 4, 12, "D"
     )
-    expected = tasks.scores(task, normal_forecast(model.backtest(DATA, samples=3), 4), stride=1)
+    expected = tasks.scores(task, benchmark.read(model.backtest(DATA, level=benchmark.LEVELS, samples=3), 4), stride=1)
     table = model.evaluate(DATA, samples=3)
     ours = table.loc["rnnfast"]
     found = {

@@ -7,6 +7,7 @@ import pandas as pd
 
 from benchmarks.accuracy.tasks import QUANTILES, Forecast, Task
 
+MODELS = ("LSTM", "DeepAR")
 WINDOWS_PER_STEP = 64  # as the forecaster's default
 
 
