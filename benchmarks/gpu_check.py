@@ -24,7 +24,7 @@ from benchmarks.harness import tables
 from benchmarks.harness.measure import Case, measure, run_once
 from benchmarks.harness.results import Environment, Results, Row
 from benchmarks.harness.worker import JobFailed, Worker, share_out
-from benchmarks.suites import grids, layers
+from benchmarks.suites import grids, layers, scan
 from benchmarks.suites.grids import Shape
 
 
@@ -76,7 +76,8 @@ def _check(options: argparse.Namespace, say: Callable[[str], None]) -> list[str]
     budget = BUDGET._replace(prepare=20 * minutes, total=60 * minutes) if minutes else BUDGET
     device, grid = ("cpu", DRY_RUN_GRID) if dry_run else ("cuda", grids.GPU)
     rows = [row for row in layers.cases(device, grid) if f" {options.k}" in f" {row.label}"]
-    cases: Sequence[Case] = rows
+    own_cells = [row for row in scan.zoo_cases(device) if f" {options.k}" in f" {row.label}"]
+    cases: Sequence[Case] = [*rows, *([] if dry_run else own_cells)]
 
     with contextlib.closing(Worker(start + budget.total)) as worker:
         try:

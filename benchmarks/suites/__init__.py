@@ -1,6 +1,6 @@
 """What is measured. A suite is a module with a `TITLE` and `cases(device)`; listing it here adds it everywhere."""
 
-from benchmarks.suites import forecaster, keras_fit, layers, odd_shapes, options, scaling, steps, variants
+from benchmarks.suites import forecaster, keras_fit, layers, odd_shapes, options, scaling, scan, steps, variants
 
 SUITES = {
     "layers": layers,
@@ -9,6 +9,7 @@ SUITES = {
     "steps": steps,
     "variants": variants,
     "options": options,
+    "scan": scan,
     "forecaster": forecaster,
     "keras": keras_fit,
 }

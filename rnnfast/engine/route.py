@@ -218,7 +218,7 @@ def choose(problem: Problem, form: str, example: Sequence[Tensor], plain: bool, 
     contenders = [first, borrowed("it was faster when timed on this device"), *further()]
     key = _device_name(device), around.conditions, around.cudnn, form, len(contenders)
     tensors = functools.partial(_example, problem, form, example)
-    return contenders[race.winner(lambda: [route.run for route in contenders], problem, tensors, key)]
+    return contenders[race.winner([route.run for route in contenders], problem, tensors, key)]
 
 
 def _device_name(device: torch.device) -> str:
