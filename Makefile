@@ -23,8 +23,9 @@ lint: .venv/test-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=build/mypy $(BIN)/lint-imports --no-cache
 
-bench: .venv/test-ready
+bench: .venv/bench-ready
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
 bench-avx2: .venv/test-ready
@@ -48,6 +49,10 @@ $(BIN)/python:
 # The CUDA compiler runs without a GPU: the tests execute its PTX in an emulator.
 .venv/test-ready: pyproject.toml setup.py constraints.txt | $(BIN)/python
 	$(INSTALL) ".[demo,cu13,keras,test,lint]"
+	touch $@
+
+.venv/bench-ready: .venv/test-ready
+	$(INSTALL) ".[bench]"
 	touch $@
 
 # In two steps, as for someone who already has torch: pip keeps an installed package unless an extra rules it out.

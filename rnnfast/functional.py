@@ -89,7 +89,9 @@ def rnn(
 def drop_weights(weights: AllWeights, p: float) -> AllWeights:
     """One draw of weight dropout, in the form given, for use over several calls such as a decoder's steps."""
     rate, named = inputs.probability("p", p), [_named(entry) for entry in weights]
-    dropped = [[*plan.drop((0, 1), rate, entry[:2]), *old[2:]] for entry, old in zip(named, weights, strict=True)]
+    dropped: list[Any] = [
+        [*plan.drop((0, 1), rate, entry[:2]), *old[2:]] for entry, old in zip(named, weights, strict=True)
+    ]
     return [Weights(*new) if isinstance(old, Weights) else new for old, new in zip(weights, dropped, strict=True)]
 
 
@@ -120,9 +122,11 @@ def _run(kind: str, input: Any, hx: Any, weights: AllWeights, return_cells: bool
                 raise RuntimeError(
                     f"{name} should be {'given' if tensor is None else 'absent'} in each entry of weights"
                 )
-    steering = [settings.pop(name, None) for name in ("lengths", "mask", "reset")]
+    lengths, mask, reset = [settings.pop(name, None) for name in ("lengths", "mask", "reset")]
     flat = [entry[name] for entry in entries for name in names]
-    return engine.call(inputs.settings(kind, names, **cell, **settings), flat, input, hx, *steering, return_cells)
+    return engine.call(
+        inputs.settings(kind, names, **cell, **settings), flat, input, hx, lengths, mask, reset, return_cells
+    )
 
 
 def _named(entry: Any) -> Weights:

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
-_guards = torch._C._dynamo.guards
+_guards: Any = torch._C._dynamo.guards
 
 # (shape, strides, dtype): half the time of `torch.empty_strided`, which a small call would notice.
 empty_cpu = _guards._empty_strided_cpu
@@ -133,4 +133,4 @@ _FROM_CPP = _references_from_a_view()
 
 def held_by_torch(tensor: Tensor) -> int:
     """How many of the references to a tensor's Python object are those of autograd or of its views."""
-    return _FROM_CPP * (tensor._use_count() > 1)
+    return _FROM_CPP * (tensor._use_count() > 1)  # type: ignore[attr-defined]

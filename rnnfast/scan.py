@@ -74,15 +74,16 @@ def sequences_and_state(
             raise ValueError(f"the step should return its {len(before)} state(s), but returned {len(after)} tensor(s)")
         return after
 
+    results: Sequence[Tensor]
     if torch.compiler.is_dynamo_compiling() and internals.may_break_graph():
         internals.break_graph()  # this function then runs outside the graph, which beats compiling T copies of the step
     if torch.compiler.is_dynamo_compiling() or route.watcher() or route.session.reference_only:
-        results, states = reference.run(flat_step, sequences, states, outputs, flags=flags)
+        results, last = reference.run(flat_step, sequences, states, outputs, flags=flags)
         engine.note("the loop in torch, because a tracer or a transform is active")
     else:
-        results, states = Loop(step, flat_step, sequences, states, outputs, flags).run()
+        results, last = Loop(step, flat_step, sequences, states, outputs, flags).run()
     results = [result.flip(0) for result in results] if reverse else results
-    return [result.transpose(0, 1) for result in results] if batch_first else results, _like(state, iter(states))
+    return [result.transpose(0, 1) for result in results] if batch_first else results, _like(state, iter(last))
 
 
 def _members(name: str, value: Any) -> list[Tensor]:

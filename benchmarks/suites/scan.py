@@ -50,7 +50,7 @@ class ScanCase(NamedTuple):
 
     def contest(self) -> Contest:
         shape, mode = self.shape, self.mode
-        make = getattr(importlib.import_module(PUBLISHED), self.published) if self.published else CELLS[self.cell]
+        make: Any = getattr(importlib.import_module(PUBLISHED), self.published) if self.published else CELLS[self.cell]
         cell, x = make(shape.inputs, shape.hidden).to(self.device), torch.randn(shape[:3], device=self.device)
         work = Workload(mode, torch.randn(shape.steps, shape.batch, shape.hidden, device=self.device))
         zeros = x.new_zeros(shape.batch, shape.hidden)

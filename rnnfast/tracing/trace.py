@@ -84,7 +84,7 @@ class Trace:
 
     def over_all_steps(self, wanted: Sequence[Slot]) -> Callable[[Recording, Sequence[Tensor]], list[Any]]:
         """A function that gives a recording's tensors, with the `wanted` ones and the inputs covering all steps."""
-        needed, calls = {slot for slot in wanted if slot in self.origins}, []
+        needed, calls = {slot for slot in wanted if slot in self.origins}, list[Call]()
         computed = sorted(needed, key=lambda slot: slot.index)
         for call in reversed(self.calls):
             if needed.intersection(tensor_slots(call.results)):
