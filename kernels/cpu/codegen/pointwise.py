@@ -5,7 +5,7 @@ This emits LLVM IR without Numba, so a new cell's stages take a fraction of a se
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
@@ -19,6 +19,8 @@ from . import compiler
 from .arithmetic import POLYNOMIALS, arithmetic
 from .frame import Frame
 from .vector import FUSE, I32, I64, Emitter, VectorType
+
+RUN = 4  # vectors
 
 
 class Access(enum.Enum):
@@ -77,131 +79,174 @@ def stage_module(function: Function, dtype: str) -> Any:
     return _Stage(function, dtype).module()
 
 
-def _blocks_at_once(stores: Sequence[Move]) -> tuple[int, ...]:
-    """How many vectors each loop along a row takes at a time.
+def _at_once(stores: Sequence[Move]) -> int:
+    """How many vectors to work on together.
 
     A polynomial is a long chain of dependencies, and a core does not see past a few of them into the next vector.
     Taking four made an LSTM's pass 7% to 16% quicker. Where memory sets the pace, as going backward, it was slower.
     """
     slow = sum(value.operation in POLYNOMIALS for value in ordered(move.value for move in stores))
-    return (1,) if slow < 2 else (4, 2, 1) if slow <= 6 else (2, 1)
+    return 1 if slow < 2 else RUN if slow <= 6 else RUN // 2
+
+
+class _Spot(NamedTuple):
+    """One vector of units."""
+
+    row: Any
+    block: Any
+    count: Any = None  # the units from here to the end of the row, if they may not fill it
 
 
 class _Stage:
-    """Emits a loop over rows, and in it one over the member's vectors."""
+    """Emits loops along the rows for runs of whole vectors, and down the columns for the rest.
+
+    So the rows of a small layer, too, are worked on together, and do not each pay for starting a loop.
+    """
 
     def __init__(self, function: Function, dtype: str) -> None:
         self.function, self.frame = function, Frame(ir.Module())
-        self.vector = VectorType(getattr(types, dtype))
-        self.e = e = Emitter(self.frame.builder, self.vector)
-        self.units, share, lanes = self.frame.number(len(function.ports)), self.frame.share, I64(e.lanes)
-        self.rows = [self.frame.rows(index) for index in range(len(function.ports))]
-
-        blocks, before = e.udiv(e.add(self.units, I64(e.lanes - 1)), lanes), e.block
-        with e.if_then(e.icmp_signed(">", share.team, I64(1))):  # as `stages.portion`
-            parts = [e.udiv(e.mul(blocks, e.add(share.member, I64(n))), share.team) for n in range(2)]
-            inside = e.block
-        self.first, self.last = e.phi(I64), e.phi(I64)
-        for end, whole, part in zip((self.first, self.last), (I64(0), blocks), parts, strict=True):
-            end.add_incoming(whole, before)
-            end.add_incoming(part, inside)
-        whole = e.udiv(self.units, lanes)
-        self.edge = e.select(e.icmp_signed("<", whole, self.last), whole, self.last)  # where whole vectors end
-        self.has_edge = e.and_(e.icmp_signed("<", self.edge, self.last), e.icmp_signed("<", self.first, self.last))
-        self.mask = e.first_lanes(e.urem(self.units, lanes))
+        self.vector, self.at_once = VectorType(getattr(types, dtype)), _at_once(function.stores)
+        self.e = Emitter(self.frame.builder, self.vector)
+        self.ports = [self.frame.rows(index) for index in range(len(function.ports))]
+        self.units, self.flags = self.frame.number(len(self.ports)), self.frame.rows(len(self.ports) + 1)
 
     def module(self) -> Any:
-        e, function = self.e, self.function
-        flags = self.frame.rows(len(function.ports) + 1)
-        with cgutils.for_range(e.builder, self.frame.share.rows) as loop:
-            if function.flag:
-                byte = e.read(self._row(flags, loop.index), of=ir.IntType(8))
-                with e.if_else(cgutils.is_true(e.builder, e.and_(byte, byte.type(function.flag)))) as branches:
-                    for branch, stores in zip(branches, (function.flagged, function.stores), strict=True):
-                        with branch:
-                            self._along_row(stores, loop.index)
-            else:
-                self._along_row(function.stores, loop.index)
+        e, rows = self.e, self.frame.share.rows
+        first, last = self._own_blocks()
+        whole = e.udiv(self.units, I64(e.lanes))
+        edge = e.select(e.icmp_signed("<", whole, last), whole, last)
+        split = e.add(first, e.mul(e.sdiv(e.sub(edge, first), I64(RUN)), I64(RUN)))
+        with e.if_then(e.icmp_signed("<", first, split)), cgutils.for_range(e.builder, rows) as loop:
+            self._by_flag(loop.index, lambda stores, count: self._along(stores, count, loop.index, first, split))
+        with cgutils.for_range(e.builder, last, start=split) as loop:
+            self._down(loop.index)
         e.ret_void()
         return llvm.parse_assembly(str(e.module))
+
+    def _own_blocks(self) -> list[Any]:
+        """As `stages.portion`."""
+        e, share = self.e, self.frame.share
+        blocks, before = e.udiv(e.add(self.units, I64(e.lanes - 1)), I64(e.lanes)), e.block
+        with e.if_then(e.icmp_signed(">", share.team, I64(1))):
+            parts = [e.udiv(e.mul(blocks, e.add(share.member, I64(n))), share.team) for n in range(2)]
+            inside = e.block
+        return [
+            self._merged((own, inside), (every, before)) for own, every in zip(parts, (I64(0), blocks), strict=True)
+        ]
+
+    def _merged(self, *incoming: tuple[Any, Any]) -> Any:
+        merged = self.e.phi(incoming[0][0].type)
+        for value, block in incoming:
+            merged.add_incoming(value, block)
+        return merged
+
+    def _flagged(self, rows: Sequence[Any]) -> Any:
+        """Whether any of these rows is."""
+        e = self.e
+        if not self.function.flag:
+            return cgutils.false_bit
+        flags = functools.reduce(e.or_, (e.read(self._row(self.flags, r), of=ir.IntType(8)) for r in rows))
+        return cgutils.is_true(e.builder, e.and_(flags, flags.type(self.function.flag)))
+
+    def _by_flag(self, r: Any, emit: Callable[[Sequence[Move], int], None]) -> None:
+        """Emits a row's stores of either kind, with how many vectors they can take at once."""
+        with self.e.if_else(self._flagged([r])) as (flagged, clear):
+            with flagged:
+                emit(self.function.flagged, 1)
+            with clear:
+                emit(self.function.stores, self.at_once)
+
+    def _along(self, stores: Sequence[Move], count: int, r: Any, first: Any, last: Any) -> None:
+        if stores:
+            with cgutils.for_range_slice(self.e.builder, first, last, I64(count)) as (block, _):
+                self._compute(stores, [_Spot(r, self.e.add(block, I64(n))) for n in range(count)])
+
+    def _down(self, block: Any) -> None:
+        """Takes rows together where none of them is flagged."""
+        e, total, function = self.e, self.frame.share.rows, self.function
+        count = e.sub(self.units, e.mul(block, I64(e.lanes)))
+        with cgutils.for_range_slice(e.builder, I64(0), total, I64(self.at_once)) as (start, _):
+            rows = [e.add(start, I64(n)) for n in range(self.at_once)]
+            if self.at_once == 1:
+                self._by_flag(start, lambda stores, _: self._compute(stores, [_Spot(start, block, count)]))
+                return
+            done = e.append_basic_block()
+            with e.if_then(e.icmp_signed("<", rows[-1], total)), e.if_then(e.not_(self._flagged(rows))):
+                self._compute(function.stores, [_Spot(r, block, count) for r in rows])
+                e.branch(done)
+            end = e.select(e.icmp_signed("<", rows[-1], total), e.add(rows[-1], I64(1)), total)
+            with cgutils.for_range(e.builder, end, start=start) as loop:
+                self._by_flag(loop.index, lambda stores, _: self._compute(stores, [_Spot(loop.index, block, count)]))
+            e.branch(done)
+            e.position_at_end(done)
+
+    def _compute(self, stores: Sequence[Move], spots: Sequence[_Spot]) -> None:
+        """Several spots are joined into one long vector, so that their instructions alternate."""
+        e = self.e
+
+        def load(leaf: Value) -> Any:
+            parts = [self._load(leaf.detail[0], leaf.detail[1], spot) for spot in spots]
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [e.shuffle(a, b, list(range(2 * a.type.count))) for a, b in pairs]
+            return parts[0]
+
+        long = Emitter(e.builder, self.vector, len(spots))
+        results = evaluate((move.value for move in stores), load, arithmetic(long))
+        for n, spot in enumerate(spots):
+            for move, result in zip(stores, results, strict=True):
+                part = e.shuffle(result, result, list(range(n * e.lanes, (n + 1) * e.lanes)))
+                self._store(move.port, move.gate, spot, part)
 
     def _row(self, rows: tuple[Any, Any], r: Any) -> Any:
         address, stride = rows
         return self.e.gep(self.e.inttoptr(address, cgutils.voidptr_t), [self.e.mul(r, stride)])
 
-    def _along_row(self, stores: Sequence[Move], r: Any) -> None:
-        if not stores:
-            return
-        e, self.starts = self.e, [self._row(rows, r) for rows in self.rows]
-        start = self.first
-        for count in _blocks_at_once(stores):
-            end = e.sub(self.edge, e.srem(e.sub(self.edge, start), I64(count)))
-            with cgutils.for_range_slice(e.builder, start, end, I64(count)) as (block, _):
-                self._vectors(stores, [e.add(block, I64(n)) for n in range(count)], None)
-            start = end
-        with e.if_then(self.has_edge):
-            self._vectors(stores, [self.edge], self.mask)
-
-    def _vectors(self, stores: Sequence[Move], blocks: Sequence[Any], mask: Any) -> None:
-        """Several blocks are joined into one long vector, so that their instructions alternate."""
-        e = self.e
-
-        def load(leaf: Value) -> Any:
-            parts = [self._load(*leaf.detail, block=block, mask=mask) for block in blocks]
-            while len(parts) > 1:
-                parts = [
-                    e.shuffle(a, b, list(range(2 * a.type.count))) for a, b in zip(parts[::2], parts[1::2], strict=True)
-                ]
-            return parts[0]
-
-        long = Emitter(e.builder, self.vector, len(blocks))
-        results = evaluate((move.value for move in stores), load, arithmetic(long))
-        for n, block in enumerate(blocks):
-            for move, result in zip(stores, results, strict=True):
-                part = e.shuffle(result, result, list(range(n * e.lanes, (n + 1) * e.lanes)))
-                self._store(move.port, move.gate, part, block, mask)
-
-    def _pointer(self, index: int, gate: int, block: Any) -> Any:
+    def _pointer(self, index: int, gate: int, spot: _Spot) -> Any:
         e, (access, gates) = self.e, self.function.ports[index]
         if access in (Access.PADDED, Access.SUM):
-            column = e.add(e.mul(block, I64(gates * e.lanes)), I64(gate * e.lanes))
+            column = e.add(e.mul(spot.block, I64(gates * e.lanes)), I64(gate * e.lanes))
         elif access is Access.ROW:
             column = I64(gate)
         else:
-            column = e.add(e.mul(block, I64(e.lanes)), e.mul(self.units, I64(gate)))
-        return e.gep(self.starts[index], [e.mul(column, I64(4 if access is Access.SEEDS else e.itemsize))])
+            column = e.add(e.mul(spot.block, I64(e.lanes)), e.mul(self.units, I64(gate)))
+        size = 4 if access is Access.SEEDS else e.itemsize
+        return e.gep(self._row(self.ports[index], spot.row), [e.mul(column, I64(size))])
+
+    def _exactly(self, spot: _Spot, emit: Callable[[Any], Any]) -> Any:
+        """Emits an access that touches nothing past the end of the row. `emit` takes a mask or None."""
+        return emit(None) if spot.count is None else self.e.whole_or_part(spot.count, emit)
 
     def _present(self, index: int) -> Any:
-        return self.e.if_then(cgutils.is_true(self.e.builder, self.rows[index][0]))
+        return self.e.if_then(cgutils.is_true(self.e.builder, self.ports[index][0]))
 
-    def _load(self, index: int, gate: int, *, block: Any, mask: Any) -> Any:
-        e, access, pointer = self.e, self.function.ports[index].access, self._pointer(index, gate, block)
+    def _load(self, index: int, gate: int, spot: _Spot) -> Any:
+        e, access, pointer = self.e, self.function.ports[index].access, self._pointer(index, gate, spot)
         if access is Access.NUMBER:
-            number = e.bitcast(self.rows[index][0], ir.DoubleType())
-            return e.splat(e.fptrunc(number, e.type.element))
+            return e.splat(e.fptrunc(e.bitcast(self.ports[index][0], ir.DoubleType()), e.type.element))
         if access is Access.ROW:
             return e.splat(e.read(pointer, of=e.type.element))
         if access is Access.SEEDS:
+            mask = None if spot.count is None else e.first_lanes(spot.count)
             seeds, t = e.read(pointer, mask, ir.VectorType(I32, e.lanes)), e.splat(e.trunc(self.frame.share.t, I32))
             return e.sitofp(noise.emit_draw(e.builder, seeds, t), e.type)
         if access is Access.OPTIONAL:
             before = e.block
             with self._present(index):
-                value, inside = e.read(pointer, mask), e.block
-            merged = e.phi(e.type)
-            merged.add_incoming(e.zero, before)
-            merged.add_incoming(value, inside)
-            return merged
-        return e.read(pointer, mask if access is Access.DENSE else None)
+                found = self._exactly(spot, functools.partial(e.read, pointer)), e.block
+            return self._merged(found, (e.zero, before))
+        return self._exactly(spot, functools.partial(e.read, pointer)) if access is Access.DENSE else e.read(pointer)
 
-    def _store(self, index: int, gate: int, value: Any, block: Any, mask: Any) -> None:
-        e, access, pointer = self.e, self.function.ports[index].access, self._pointer(index, gate, block)
+    def _store(self, index: int, gate: int, spot: _Spot, value: Any) -> None:
+        e, access, pointer = self.e, self.function.ports[index].access, self._pointer(index, gate, spot)
         if access is Access.OPTIONAL:
             with self._present(index):
-                e.write(pointer, value, mask)
+                self._exactly(spot, functools.partial(e.write, pointer, value))
         elif access is Access.DENSE:
-            e.write(pointer, value, mask)
+            self._exactly(spot, functools.partial(e.write, pointer, value))
         elif access is Access.SUM:
             e.write(pointer, e.fadd(e.read(pointer), value, flags=FUSE))
+        elif access is Access.PADDED and spot.count is not None:
+            e.write(pointer, e.select(e.first_lanes(spot.count), value, e.zero))
         else:
-            e.write(pointer, value if mask is None or access is Access.NARROW else e.select(mask, value, e.zero))
+            e.write(pointer, value)
