@@ -3,8 +3,7 @@
 from typing import Any
 
 from benchmarks.harness.measure import Case
-from benchmarks.run import Session
 
 
-def test_speed(runner: Session, case: Case, benchmark: Any) -> None:
+def test_speed(runner: Any, case: Case, benchmark: Any) -> None:
     runner.measure(case, benchmark)
