@@ -15,6 +15,8 @@ from .cell.step import Cell, Link
 SKIP = 1  # carry the state over, write a zero output, ignore the input
 RESET = 2  # zero the state first, also when the step is skipped
 
+FORMATS = ("float32", "float16", "bfloat16", "int8")  # of frozen weights
+
 Shape = tuple[int, ...]
 
 
@@ -83,6 +85,7 @@ class Problem(NamedTuple):
     recurrent_dropout: bool = False
     zoneout: float = 0.0  # the chance that a unit keeps its state. Code is compiled only for whether it is zero
     seeded: bool = False  # zoneout draws; otherwise it takes the expectation
+    frozen: str = ""  # one of `FORMATS`, if the parameters are one block of bytes that was packed ahead for the CPU
 
     def layer(self, number: int) -> "Problem":
         """One layer of the stack, as a problem of its own."""
@@ -142,10 +145,11 @@ class Problem(NamedTuple):
         def take(count: int) -> tuple[Any, ...]:
             return tuple(itertools.islice(items, count))
 
+        counts = [1] if self.frozen else [len(cell.parameters)] * (self.layers * self.directions)
         return Inputs(
             take(len(self.inputs)),
             take(cell.states * self.initial),
-            tuple(take(len(cell.parameters)) for _ in range(self.layers * self.directions)),
+            tuple(map(take, counts)),
             *(
                 next(items, None) if on else None
                 for on in (self.flags, self.packed, self.recurrent_dropout, self.seeded)

@@ -8,6 +8,7 @@ from rnnfast.cells import GRUCell, LSTMCell, RNNCell
 from rnnfast.explanation import explain
 from rnnfast.layers import GRU, LSTM, RNN, SimpleRNN
 from rnnfast.scan import UnfusedWarning, scan
+from rnnfast.serve import freeze
 from rnnfast.swap import accelerate, restore
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "UnfusedWarning",
     "accelerate",
     "explain",
+    "freeze",
     "functional",
     "restore",
     "scan",

@@ -25,10 +25,11 @@ class Traits(NamedTuple):
     packed: bool  # takes packed data as it is; otherwise the engine pads it
     halves: bool  # takes 16-bit tensors; otherwise the engine widens them, and rounds the results
     cudnn: bool  # torch's operator may be faster there, so the two are timed
+    freezes: bool = False  # takes weights that were packed ahead
 
 
 BACKENDS = {
-    "cpu": Traits("rnnfast.backends.cpu", packed=True, halves=False, cudnn=False),
+    "cpu": Traits("rnnfast.backends.cpu", packed=True, halves=False, cudnn=False, freezes=True),
     "cuda": Traits("rnnfast.backends.cuda", packed=False, halves=True, cudnn=True),
 }
 DTYPES = {getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")}

@@ -53,7 +53,8 @@ class CpuProgram:
             threads = problem.directions * division.groups * division.team
             splits.append(f"{threads} threads over {split}" if division.threaded else "1 thread")
         workers = ", then ".join(dict.fromkeys(splits))
-        return f"CPU kernel: {problem.dtype} in {8 * host.VECTOR_BYTES}-bit vectors, {workers}"
+        frozen = f", frozen {problem.frozen} weights" * bool(problem.frozen)
+        return f"CPU kernel: {problem.dtype} in {8 * host.VECTOR_BYTES}-bit vectors{frozen}, {workers}"
 
     def forward(self, strides: Sequence[Strides]) -> Forward:
         launch, large = self._forward(tuple(strides)), self._large

@@ -125,6 +125,10 @@ def specs(problem: Problem, form: str) -> tuple[list[Spec], list[Spec]]:
         )
         for k, entry in enumerate(shapes.parameters)
     )
+    if problem.frozen:
+        from rnnfast.backends import cpu_frozen  # which loads Numba
+
+        parameters = ((Spec("the frozen weights", (cpu_frozen.size(problem),), torch.uint8),),)
     kinds = {"flags": torch.uint8, "starts": torch.int64, "recurrent_mask": dtype, "seeds": torch.int32}
     steering = {name: Spec(name, shape, kind) for name, kind in kinds.items() if (shape := getattr(shapes, name))}
     return (

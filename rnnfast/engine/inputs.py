@@ -43,6 +43,15 @@ class Extras(NamedTuple):
     return_cells: bool = False
 
 
+class Sizes(NamedTuple):
+    """What a stack's weights say about it."""
+
+    first: Tensor  # its columns, dtype and device are those that the input must have
+    hidden: int
+    projection: int  # P, or zero
+    entries: int  # layers times directions
+
+
 def parameters(kind: str, bias: bool, projected: bool, norm: bool) -> tuple[str, ...]:
     """The names of one direction's parameters: torch's in its order, then layer norm's."""
     lstm = kind == "lstm"
@@ -81,7 +90,18 @@ def autocasts(tensor: Tensor) -> bool:
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
-def read(settings: Settings, extras: Extras, given: int, tensors: Sequence[Tensor]) -> tuple[Problem, str]:
+def check_types(extras: Extras, given: int, tensors: Sequence[Any]) -> None:
+    weights = len(tensors) - len(extras.steering) - 1 - given
+    for name, tensor in zip(
+        ["input", *["hx"] * given, *["a weight"] * weights, *extras.steering], tensors, strict=True
+    ):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} should be a tensor, but got {type(tensor).__name__}")
+
+
+def read(
+    settings: Settings, extras: Extras, given: int, tensors: Sequence[Tensor], known: Sizes | None = None
+) -> tuple[Problem, str]:
     """The problem and the form of a call with `given` first states. The gate checks the shapes of the weights.
 
     The problem's cell is the equations, until kernels take it: Dynamo can follow those, but not a graph's making.
@@ -89,15 +109,15 @@ def read(settings: Settings, extras: Extras, given: int, tensors: Sequence[Tenso
     equations, end = settings.equations, len(tensors) - len(extras.steering)
     x, states, weights = tensors[0], tensors[1 : 1 + given], tensors[1 + given : end]
     steering, directions = dict(zip(extras.steering, tensors[end:], strict=True)), 2 if settings.bidirectional else 1
-    hidden, projection = _sizes(equations, weights, directions)
+    first, hidden, projection, count = known or _sizes(equations, weights, directions)
     form = _form(settings, x, steering)
     sizes = dict(zip(form, x.shape, strict=False))
     steps = len(steering["batch_sizes"]) if extras.batch else sizes.get("T", 1)
-    batch, count = extras.batch or sizes.get("B", 1), len(weights) // len(equations.parameters)
+    batch = extras.batch or sizes.get("B", 1)
     if steps == 0:
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
 
-    _check_input(x, weights[0], settings.one_step)
+    _check_input(x, first, settings.one_step)
     if settings.one_step:
         _check_step(equations.kind, x, states, hidden)
     leading = [{"L": count, "B": batch}[axis] for axis in state_axes(form)]
@@ -141,8 +161,7 @@ def _form(settings: Settings, x: Tensor, steering: dict[str, Tensor]) -> str:
     return "T" if x.dim() == 2 else "BT" if settings.batch_first else "TB"
 
 
-def _sizes(equations: Equations, weights: Sequence[Tensor], directions: int) -> tuple[int, int]:
-    """H, and P or zero."""
+def _sizes(equations: Equations, weights: Sequence[Tensor], directions: int) -> Sizes:
     entries, left = divmod(len(weights), len(equations.parameters))
     if left or not entries or entries % directions:
         raise ValueError(f"weights should have {directions} entries per layer, one per direction, but has {entries}")
@@ -159,7 +178,7 @@ def _sizes(equations: Equations, weights: Sequence[Tensor], directions: int) -> 
     projection = weights[1].shape[1] if "weight_hr" in equations.parameters else 0
     if projection > hidden:
         raise ValueError(f"weight_hr should not widen h, but takes it from {hidden} to {projection} units")
-    return hidden, projection
+    return Sizes(first, hidden, projection, entries)
 
 
 def _compatible(a: Tensor, b: Tensor) -> bool:

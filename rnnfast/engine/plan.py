@@ -54,12 +54,14 @@ def call(
     mask: Tensor | None = None,
     reset: Tensor | None = None,
     return_cells: bool = False,
+    prepare: Callable[..., Plan] | None = None,
 ) -> Any:
     """Runs a layer or a cell in any form that torch's accept, and returns what they would."""
     count, packed, extras = settings.equations.states, isinstance(input, PackedSequence), _NO_EXTRAS
-    if hx is not None and count == 2 and len(hx) != 2:
-        raise RuntimeError(f"An LSTM's hx should be a pair (h, c), but has length {len(hx)}")
-    states = () if hx is None else (hx,) if count == 1 else (hx[0], hx[1])
+    if hx is not None and count > 1 and len(hx) != count:
+        expected = "An LSTM's hx should be a pair (h, c)" if count == 2 else f"hx should be {count} tensors"
+        raise RuntimeError(f"{expected}, but has length {len(hx)}")
+    states = () if hx is None else (hx,) if count == 1 else tuple(hx)
     tensors = [input.data if packed else input, *states, *weights]
     if not isinstance(tensors[0], Tensor):
         raise TypeError(f"input should be a tensor or a PackedSequence, but got {type(input).__name__}")
@@ -73,9 +75,9 @@ def call(
         extras = Extras(tuple(steering), batch, bool(return_cells))
         tensors += steering.values()
 
-    results = find(_prepare, (settings, extras, len(states)), tensors, settings.one_step)(tensors)
+    results = find(prepare or _prepare, (settings, extras, len(states)), tensors, settings.one_step)(tensors)
 
-    state = results[-1] if count == 1 else (results[-2], results[-1])
+    state = results[-1] if count == 1 else tuple(results[-count:])
     if settings.one_step:
         return state
     sequences = [input._replace(data=data) for data in results[:-count]] if packed else results
@@ -118,10 +120,7 @@ def _keep(key: Hashable, tensors: list[Tensor], prepare: Callable[[], Plan]) -> 
 def _prepare(settings: Settings, extras: Extras, given: int, tensors: list[Tensor], around: Surroundings) -> Plan:
     """Builds the chain from the inside out."""
     end = len(tensors) - len(extras.steering)
-    names = ["input", *["hx"] * given, *["a weight"] * (end - 1 - given), *extras.steering]
-    for name, tensor in zip(names, tensors, strict=True):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} should be a tensor, but got {type(tensor).__name__}")
+    inputs.check_types(extras, given, tensors)
     problem, form = inputs.read(settings, extras, given, tensors)
     if not settings.training:
         settings = settings._replace(dropout=0.0, input_dropout=0.0, weight_dropout=0.0)
@@ -136,14 +135,11 @@ def _prepare(settings: Settings, extras: Extras, given: int, tensors: list[Tenso
         run: Run = operator.Operator(settings.equations, problem, form, settings.dropout, settings.training).run
         lines: tuple[str, ...] = (f"torch, because {detour.reason}",)
     else:
-        steer = partial(_steer, problem, form, extras.steering, end)
-        run, lines = _stack(
-            settings, problem, form, steer(tensors) if form == "N" else tensors[:end], detour, plain, around
-        )
-        run = partial(_after, steer, run) if problem.flags else run
+        example = _steer(problem, form, extras.steering, end, tensors) if form == "N" else tensors[:end]
+        run, lines = _stack(settings, problem, form, example, detour, plain, around)
+        run = with_flags(problem, form, extras.steering, end, run)
 
-    if "sorted_indices" in extras.steering or "unsorted_indices" in extras.steering:
-        run = partial(_sorted, problem, extras.steering, run)
+    run = in_callers_order(problem, extras.steering, run)
     if settings.weight_dropout:
         matrices = [k for k in range(1 + given, end) if (k - 1 - given) % len(settings.equations.parameters) < 2]
         run = partial(_after, partial(drop, matrices, settings.weight_dropout), run)
@@ -183,6 +179,16 @@ def _stack(
 
 def _after(change: Run, run: Run, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return run(change(tensors))
+
+
+def with_flags(problem: Problem, form: str, names: tuple[str, ...], end: int, run: Run) -> Run:
+    """`run`, for a list in which the steering tensors follow the first `end`."""
+    return partial(_after, partial(_steer, problem, form, names, end), run) if problem.flags else run
+
+
+def in_callers_order(problem: Problem, names: tuple[str, ...], run: Run) -> Run:
+    """`run`, for a list that may end in the indices of a PackedSequence."""
+    return partial(_sorted, problem, names, run) if "sorted_indices" in names or "unsorted_indices" in names else run
 
 
 def _steer(problem: Problem, form: str, names: tuple[str, ...], end: int, tensors: Sequence[Tensor]) -> list[Tensor]:

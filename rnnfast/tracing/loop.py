@@ -112,6 +112,20 @@ class Loop:
         return [result if result.dtype is like.dtype else result.to(like.dtype) for result, like in pairs]
 
 
+def cell_and_parameters(step: Any, x: Tensor, states: Sequence[Tensor]) -> tuple[Cell, list[Tensor]]:
+    """The graph of a step whose only sequence is x itself, and its parameters. Raises `Unfusable` for any other."""
+
+    def flat_step(rows: Sequence[Tensor], before: Sequence[Tensor]) -> Sequence[Tensor]:
+        return step(rows[0], tuple(before)) if len(before) > 1 else [step(rows[0], before[0])]
+
+    loop = Loop(step, flat_step, [steps := x.expand(RECORDED_STEPS, -1, -1)], states, 1, None)
+    lowered = loop._record()
+    sequences, parameters = lowered.gather(loop._recordings[0], [steps], states[0])
+    if len(sequences) > 1 or sequences[0] is not steps:
+        raise Unfusable("work on its input besides one product")
+    return lowered.cell, parameters
+
+
 def _random_state(device: torch.device) -> Tensor:
     state = torch.get_rng_state()
     if device.type == "cuda" and not route.capturing(device):

@@ -78,17 +78,19 @@ def _link(kernel: Kernel, kinds: list[Any], builder: Any, values: list[Any]) -> 
     return module
 
 
-def object_code(module: Any, machine: Any) -> bytes:
+def object_code(module: Any, target: Any) -> bytes:
     """Numba has optimised its kernels already, and what is emitted directly needs little more than tidying."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
     passes.add_dead_code_elimination_pass()
     passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return machine.emit_object(module)
+    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    return target.emit_object(module)
 
 
-def _machine() -> Any:
+def machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(host.TRIPLE)
     return target.create_target_machine(host.NAME, host.FEATURES, opt=3, codemodel="jitdefault", jit=True)
 
@@ -99,10 +101,8 @@ def load(key: Hashable, module: Callable[[], Any]) -> int:
     with _lock:
         if key in _loaded:
             return _loaded[key].get_function_address(ENTRY)
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        code = cache.fetch("cpu", key, lambda: object_code(module(), _machine()))
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+        code = cache.fetch("cpu", key, lambda: object_code(module(), machine()))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         _loaded[key] = engine

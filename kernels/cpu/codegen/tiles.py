@@ -1,5 +1,6 @@
 """The register tiles. They are emitted as LLVM IR because their shape must be unrolled to stay in registers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,27 +14,52 @@ MOST_ROWS = 8  # each row takes an address register
 CHAINS = 8  # independent multiply-adds that keep two pipes of latency four busy
 
 
-def _tile_rows(vectors: int) -> int:
-    """As many as leave registers for one row of the right operand and one broadcast."""
-    return min(MOST_ROWS, (REGISTERS - vectors - 1) // vectors)
+def _tile_rows(vectors: int, spare: int) -> int:
+    """As many as leave registers for one row of the right operand and one broadcast, and `spare` others."""
+    return min(MOST_ROWS, (REGISTERS - vectors - 1 - spare) // vectors)
 
 
 tile_rows = inline(_tile_rows)
 
 
-def _product_tile(transposed: bool) -> Callable[..., None]:
-    def shape(e: Emitter, rows: int, vectors: int, a: Any, b: Any, start: Any, out: Any, depth: Any) -> None:
+class Terms:
+    """The arithmetic of a tile. `narrow` has that of weights in fewer bits, which may take `more` arguments."""
+
+    def __init__(self, e: Emitter, *more: Any) -> None:
+        self.e, self.more = e, more
+
+    @classmethod
+    def spare(cls) -> int:
+        """The registers that it needs for itself."""
+        return 0
+
+    def right(self, b: Any, k: Any, vector: int) -> Any:
+        return self.e.read(self.e.pointer(b, k, I64(vector * self.e.lanes)))
+
+    def add_product(self, left: Any, right: Any, total: Any) -> Any:
+        return self.e.intrinsic("fmuladd", self.e.type, left, right, total)
+
+    def add(self, total: Any, other: Any) -> Any:
+        return self.e.fadd(total, other)
+
+    def result(self, total: Any, r: Any, column: Any) -> Any:
+        return total
+
+
+def product_tile_of(kind: type[Terms], transposed: bool = False) -> Callable[..., None]:
+    def shape(terms: Terms, rows: int, vectors: int, a: Any, b: Any, start: Any, out: Any, depth: Any) -> None:
+        e = terms.e
         places = [(I64(r), I64(v * e.lanes)) for r in range(rows) for v in range(vectors)]
         ways = max(1, min(4, CHAINS // len(places)))  # a small tile splits the depth to have enough chains
         sums = [[cgutils.alloca_once_value(e.builder, e.zero) for _ in places] for _ in range(ways)]
 
         def add_outer_product(k: Any, into: list[Any]) -> None:
-            right = [e.read(e.pointer(b, k, I64(v * e.lanes))) for v in range(vectors)]
+            right = [terms.right(b, k, v) for v in range(vectors)]
             for r in range(rows):
                 pointer = e.pointer(a, k, I64(r)) if transposed else e.pointer(a, I64(r), k)
                 left = e.splat(e.read(pointer, of=e.type.element))
                 for vector, slot in zip(right, into[r * vectors :], strict=False):
-                    e.store(e.intrinsic("fmuladd", e.type, left, vector, e.load(slot)), slot)
+                    e.store(terms.add_product(left, vector, e.load(slot)), slot)
 
         rounds = e.udiv(depth, I64(ways))
         with cgutils.for_range(e.builder, rounds) as loop:
@@ -43,26 +69,23 @@ def _product_tile(transposed: bool) -> Callable[..., None]:
             with cgutils.for_range(e.builder, depth, start=e.mul(rounds, I64(ways))) as loop:
                 add_outer_product(loop.index, sums[0])
 
-        def add(values: list[Any]) -> None:
-            for slot, value in zip(sums[0], values, strict=True):
-                e.store(e.fadd(e.load(slot), value), slot)
-
-        for partial in sums[1:]:
-            add([e.load(slot) for slot in partial])
+        for place, *slots in zip(places, *sums, strict=True):
+            e.store(terms.result(functools.reduce(terms.add, map(e.load, slots)), *place), slots[0])
         # Adding `start` last keeps a long sum accurate, and keeps a cache miss off the chain of multiply-adds.
         with e.if_then(e.icmp_signed("!=", e.extract_value(start, 0), I64(0))):
-            add([e.read(e.pointer(start, *place)) for place in places])
+            for place, slot in zip(places, sums[0], strict=True):
+                e.store(e.fadd(e.load(slot), e.read(e.pointer(start, *place))), slot)
         for place, slot in zip(places, sums[0], strict=True):
             e.write(e.pointer(out, *place), e.load(slot))
 
-    def tile(e: Emitter, a: Any, b: Any, start: Any, out: Any, rows: Any, vectors: Any, depth: Any) -> None:
+    def tile(e: Emitter, a: Any, b: Any, start: Any, out: Any, rows: Any, vectors: Any, depth: Any, *more: Any) -> None:
         done = e.append_basic_block()
         switch = e.switch(e.add(e.mul(vectors, I64(MOST_ROWS)), rows), done)
         for width in range(1, PANEL + 1):
-            for height in range(1, _tile_rows(width) + 1):
+            for height in range(1, _tile_rows(width, kind.spare()) + 1):
                 e.position_at_end(e.append_basic_block())
                 switch.add_case(I64(width * MOST_ROWS + height), e.block)
-                shape(e, height, width, a, b, start, out, depth)
+                shape(kind(e, *more), height, width, a, b, start, out, depth)
                 e.branch(done)
         e.position_at_end(done)
 
@@ -70,8 +93,8 @@ def _product_tile(transposed: bool) -> Callable[..., None]:
 
 
 # (a, b, start, out, rows, vectors, depth): out = start + a @ b for one tile, with a null `start` as zero.
-product_tile = _product_tile(transposed=False)
-transposed_product_tile = _product_tile(transposed=True)  # the same with a.T
+product_tile = product_tile_of(Terms)
+transposed_product_tile = product_tile_of(Terms, transposed=True)  # the same with a.T
 
 
 def _interleave(e: Emitter, a: Any, b: Any, span: int) -> tuple[Any, Any]:

@@ -35,6 +35,11 @@ class Role(enum.IntEnum):
     STARTS = enum.auto()
     MASK = enum.auto()
     SEEDS = enum.auto()
+    # Of a frozen link's product.
+    WEIGHT = enum.auto()
+    BIAS = enum.auto()
+    SCALES = enum.auto()
+    SUMS = enum.auto()
 
 
 class Tensor(NamedTuple):

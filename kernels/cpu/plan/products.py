@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from ...cell.step import Link, Part
 from ..runtime.records import View
-from ..stages import products, unpacked
-from .layout import Layout
+from ..stages import frozen, products, unpacked
+from .layout import Layout, Role, Tensor
 from .program import ABSENT, Stages
 
 
@@ -31,6 +31,7 @@ class Product:
 
     def __init__(self, layout: Layout, link: Link) -> None:
         assert link.weight
+        self._link = link
         self._layout, self._weight, self._bias = layout, link.weight, None if link.gain else link.bias
         self._units, self._width = layout.problem.units(link), layout.problem.width(link.source)
         self.shape = Shape(self._units // link.heads, link.gates, self._width // link.heads, link.heads)
@@ -47,7 +48,9 @@ class Product:
         layout, shape = self._layout, self.shape
         regrouped = self._straddles(shape.units)
         result = layout.step_rows(self._blocks * layout.lanes, shape.gates).view if regrouped else out
-        if layout.partition.unpacked:
+        if layout.problem.frozen:
+            self._multiply_frozen(stages, source, result)
+        elif layout.partition.unpacked:
             bias = layout.parameter(self._bias, self._units) if self._bias else ABSENT
             stages.run(unpacked.multiply, source, self._unpacked(), bias, result, *shape)
         else:
@@ -55,6 +58,18 @@ class Product:
             stages.run(products.multiply, source, weight, bias, result, *shape, shape.depth)
         if regrouped:
             stages.run(products.regroup, result, out, shape.units, shape.gates, shape.heads, False)
+
+    def _multiply_frozen(self, stages: Stages, source: View, out: View) -> None:
+        layout, number = self._layout, self._layout.cell.links.index(self._link)
+        if layout.problem.frozen == "int8":
+            # Whole vectors of bytes, and a lane to spare for a head that starts between two.
+            width = layout.vectors(frozen.FACTORS + layout.vectors(self._width) * layout.lanes // 4 + 1) * layout.lanes
+            allot = layout.chunk_rows if self._link.is_input else layout.step_rows
+            levels = allot(width * layout.partition.team, private=True).view
+            stages.run(frozen.quantise, source, levels, self._width)
+            source = levels
+        packed = [layout.operand(Tensor(role, number)) for role in (Role.WEIGHT, Role.BIAS, Role.SCALES, Role.SUMS)]
+        stages.run(frozen.multiply(layout.problem.frozen), source, *packed, out, *self.shape)
 
     def by_head(self, gradient: View) -> View:
         """The step's gradient of the product, as the other methods take it."""

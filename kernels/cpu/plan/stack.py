@@ -13,6 +13,7 @@ from ..runtime.threads import Pool
 from . import launch
 from .launch import Launcher, Pass
 from .layout import Role, Tensor
+from .packing import packing
 from .partition import Partition, partition, patience
 from .program import Program
 from .schedule import Backward, Forward, sum_of_gradients
@@ -158,7 +159,11 @@ class Stack:
     def _own(self, number: int, direction: int, words: Inputs, *, gradient: bool = False) -> Table:
         """The first states and the parameters."""
         index = number * self.problem.directions + direction
-        parameters = _numbered(Role.PARAMETER, map(Operand, words.parameters[index]), gradient)
+        if self.problem.frozen:
+            pieces, ((block,),) = packing(self.problem).pieces[index], words.parameters
+            parameters: Table = {tensor: Operand(block, piece.offset) for tensor, piece in pieces.items()}
+        else:
+            parameters = _numbered(Role.PARAMETER, map(Operand, words.parameters[index]), gradient)
         return _numbered(Role.FIRST, self._states(words.states, index), gradient) | parameters
 
     def _results(

@@ -23,9 +23,9 @@ def panel_at(packed: Rows, vector: int, first: int, last: int, depth: int) -> Ro
 
 
 @inline
-def tile_height(rows: int, vectors: int) -> int:
+def tile_height(rows: int, vectors: int, spare: int = 0) -> int:
     """The height for the next tile. The last two tiles are evened out, since a short tile runs below peak."""
-    most = tile_rows(vectors)
+    most = tile_rows(vectors, spare)
     return rows if rows <= most else most if rows >= 2 * most else (rows + 1) // 2
 
 
