@@ -34,9 +34,13 @@ def render(runs: Sequence[Results]) -> str:
     for device, name in DEVICES.items():
         parts.append(f"## {name} results")
         own = [run for run in _in_order(runs) if run.environment.device == device]
-        sections = [f"{_heading(run)}\n\n{tables.summary(run.rows)}" for run in own]
+        sections = [f"{_heading(run)}\n\n{summary(run)}" for run in own]
         parts += sections or [f"**{name} speed is unmeasured.** There are no results yet."]
     return "\n\n".join(parts)
+
+
+def summary(run: Results) -> str:
+    return getattr(SUITES.get(run.suite), "summary", tables.summary)(run.rows)
 
 
 def every_row(runs: Sequence[Results]) -> str:

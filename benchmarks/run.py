@@ -57,7 +57,7 @@ class Session:
                 continue
             run = Results(self.suite, Environment.detect(device), rows)
             print(f"\n{SUITES[self.suite].TITLE} on {run.environment.machine}\n", *map(tables.line, rows), sep="\n")
-            print(f"\n{tables.summary(rows)}\n")
+            print(f"\n{report.summary(run)}\n")
             whole = len(rows) == len(self.cases[device])
             print(f"Saved {run.save(folder)}" if whole else "Not saved, since some rows did not run or failed.")
         sys.exit(int(status))

@@ -22,6 +22,7 @@ TOLERANCES: dict[torch.dtype | str, float] = {
     "tf32": 4e-3,  # operands keep 10 bits, as in float16
     torch.float16: 4e-3,
     torch.bfloat16: 3e-2,
+    torch.int8: 4e-2,  # frozen weights
 }
 SLACK = 10  # times a tolerance: too loose to grade rounding, but it still tells one function from another
 
@@ -46,10 +47,11 @@ class Difference(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """The median of single calls, and their interquartile range over that median."""
+    """The median of single calls, their interquartile range over that median, and their 99th percentile."""
 
     seconds: float
     spread: float
+    tail: float
 
 
 def tolerance(dtype: torch.dtype, device: torch.device | str) -> float:
@@ -203,8 +205,8 @@ class _Stopwatch:
         return seconds
 
     def timing(self) -> Timing:
-        low, median, high = np.percentile(self.samples, [25, 50, 75]).tolist()
-        return Timing(median, (high - low) / median)
+        low, median, high, tail = np.percentile(self.samples, [25, 50, 75, 99]).tolist()
+        return Timing(median, (high - low) / median, tail)
 
 
 def _data(value: Tensor | PackedSequence) -> Tensor:

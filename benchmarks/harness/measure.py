@@ -40,10 +40,14 @@ class Contest(NamedTuple):
     expected: Callable[[], Answer]
     libraries: Mapping[str, Callable[[], Contender]] = {}
     operations: int = 0  # floating-point, for a plain CPU layer, whose row also gives its rate and memory
+    tails: bool = False  # the row also gives 99th percentiles
 
 
 class Case(Protocol):
-    """A row before it is measured. It holds no tensors, so it is cheap to list and to send to another process."""
+    """A row before it is measured. It holds no tensors, so it is cheap to list and to send to another process.
+
+    It may also have `surroundings()`, a context within which it is measured.
+    """
 
     @property
     def label(self) -> Label: ...
@@ -84,6 +88,8 @@ def measure(case: Case, seconds: float, repeat: Callable[..., object] = compare.
         name: Entry(1e3 * timings[name].seconds, timings[name].spread, errors.get(name), peaks.get(name), *c.ran)
         for name, c in contenders.items()
     }
+    if contest.tails:
+        entries = {name: entry._replace(p99_ms=1e3 * timings[name].tail) for name, entry in entries.items()}
     if contest.operations:
         entries[OURS] = entries[OURS]._replace(gflops=contest.operations / entries[OURS].ms / 1e6)
     return Row(case.label, entries, unable=unable)
@@ -92,7 +98,7 @@ def measure(case: Case, seconds: float, repeat: Callable[..., object] = compare.
 def _settings(case: Case) -> contextlib.AbstractContextManager[object]:
     if case.label.dtype == NO_TF32:
         return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-    return contextlib.nullcontext()
+    return getattr(case, "surroundings", contextlib.nullcontext)()
 
 
 def _line_up(contest: Contest) -> tuple[dict[str, Contender], dict[str, Answer], dict[str, str]]:

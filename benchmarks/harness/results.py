@@ -29,7 +29,7 @@ class Label(NamedTuple):
 
     dtype: str
     cell: str
-    mode: str  # "training" or "inference"
+    mode: str  # "training" or "inference", or how a frozen layer is served
     case: str  # a shape, an option or a configuration
 
     def __str__(self) -> str:
@@ -46,6 +46,7 @@ class Entry(NamedTuple):
     ran: str = ""
     handed_over: bool = False
     gflops: float | None = None
+    p99_ms: float | None = None
 
 
 class Row(NamedTuple):

@@ -51,7 +51,7 @@ def summary(rows: Sequence[Row]) -> str:
             if any(mean for mean, _ in scores):
                 lines.append([cell, dtype, peer, *(text for score in scores for text in score)])
     header = ["Cell", "dtype", "Against", *(text for mode in modes for text in (mode.capitalize(), "Worst row"))]
-    return _markdown(header, lines)
+    return markdown(header, lines)
 
 
 def details(rows: Sequence[Row], sgemm_gflops: int | None = None) -> str:
@@ -73,6 +73,7 @@ def details(rows: Sequence[Row], sgemm_gflops: int | None = None) -> str:
         return cells | {
             "GFLOP/s": each("gflops", _figure),
             "Of sgemm": each("gflops", lambda rate: f"{rate / sgemm_gflops:.0%}") if sgemm_gflops else "",
+            "99th percentile, ms": each("p99_ms", _figure),
             "Error": each("error", "{:.0e}".format),
             "Peak MiB": each("peak_mib", _figure),
             "What ran": _what_ran(row),
@@ -80,7 +81,7 @@ def details(rows: Sequence[Row], sgemm_gflops: int | None = None) -> str:
 
     table = [fields(row) for row in sorted(rows, key=lambda row: [r.label.cell for r in rows].index(row.label.cell))]
     header = [name for name in table[0] if any(cells[name] for cells in table)]
-    return _markdown(header, [[cells[name] for name in header] for cells in table])
+    return markdown(header, [[cells[name] for name in header] for cells in table])
 
 
 def line(row: Row) -> str:
@@ -123,7 +124,7 @@ def _figure(value: float) -> str:
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def _markdown(header: list[str], lines: list[list[str]]) -> str:
+def markdown(header: list[str], lines: list[list[str]]) -> str:
     rows = [header, ["---"] * len(header), *lines]
     return "\n".join(f"| {' | '.join(map(_escape, row))} |" for row in rows)
 

@@ -44,6 +44,18 @@ ODD = (
     Shape(30, 4, 128, 1024),
 )
 
+# One step, from the state that the last left.
+SERVING = (
+    Shape(1, 1, 64, 128),
+    Shape(1, 1, 128, 128, layers=2),
+    Shape(1, 1, 256, 256, layers=2),
+    Shape(1, 4, 256, 256, layers=2),
+    Shape(1, 1, 384, 384, layers=3),
+    Shape(1, 1, 640, 640, layers=2),
+    Shape(1, 8, 640, 640, layers=2),
+    Shape(1, 16, 64, 256),
+)
+
 _BASE = Shape(64, 16, 32, 64)
 SCALING = (
     _BASE,

@@ -57,8 +57,8 @@ class Piece(NamedTuple):
     def write(self, block: np.ndarray, values: np.ndarray) -> None:
         packed, values = self._in(block), values.reshape(self.gates, self.heads, self.units, self.depth)
         values = np.pad(values, [(0, 0), (0, 0), (0, -self.units % LANES), (0, -self.depth % self.terms)])
-        vectors = values.reshape(self.gates, self.heads, self._blocks, -1).transpose(1, 2, 0, 3)
-        vectors = vectors.reshape(self.heads, self._blocks * self.gates, -1)
+        by_block = values.reshape(self.gates, self.heads, self._blocks, -1).transpose(1, 2, 0, 3)
+        vectors = by_block.reshape(self.heads, self._blocks * self.gates, -1)
         packed[...] = np.pad(vectors, [(0, 0), (0, -vectors.shape[1] % self.panel), (0, 0)]).reshape(packed.shape)
 
     def read(self, block: np.ndarray) -> np.ndarray:
@@ -98,7 +98,7 @@ def packing(problem: Problem) -> Packing:
 def _packing(problem: Problem) -> Packing:
     entries, end, floats = [], 0, np.dtype(np.float32)
     for number in range(problem.layers * problem.directions):
-        layer, pieces = problem.layer(number // problem.directions), {}
+        layer, pieces = problem.layer(number // problem.directions), dict[Tensor, Piece]()
         for k, link in enumerate(problem.cell.links):
             row = Piece(0, floats, layer.units(link) // link.heads, link.gates, heads=link.heads)
             pieces |= {Tensor(role, k): row for role in _rows(link, problem.frozen)}
