@@ -1,17 +1,20 @@
 """The error of narrow weights on trained networks, beside that of torch's `quantize_dynamic`.
 
-The networks are read from wheels, which are not installed: `pip download --no-deps g2p_en resemblyzer -d DIR`.
+The networks are read from wheels, never installed: `pip download --no-deps g2p_en silero-vad resemblyzer`.
 """
 
 import argparse
 import io
+import math
 import re
 import zipfile
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import rnnfast
 from benchmarks import ROOT
@@ -33,25 +36,44 @@ def spelling(folder: Path) -> tuple[nn.Module, Tensor]:
     return layer, torch.from_numpy(arrays["enc_emb"][np.resize(symbols, STEPS)])[:, None]
 
 
-def voices(folder: Path) -> tuple[nn.Module, Tensor]:
-    """The speaker encoder of Resemblyzer (Resemble AI), on the mel spectrum of a synthetic voice."""
+def voice_activity(folder: Path) -> tuple[nn.Module, Tensor]:
+    """The LSTM of Silero VAD (Silero Team), on what its convolutions make of each 32 ms of a synthetic voice."""
+    saved = safetensors.torch.load(_member(folder, "silero_vad", "data/silero_vad_16k.safetensors").read())
+    layer = nn.LSTM(128, 128)
+    layer.load_state_dict({name: saved[f"lstm_cell.{name.removesuffix('_l0')}"] for name in layer.state_dict()})
+    frames = F.pad(_voice(512 * STEPS + 64).unfold(0, 576, 512)[:, None], (0, 64), "reflect")
+    x = torch.hypot(*F.conv1d(frames, saved["stft_conv.weight"], stride=128).chunk(2, 1))
+    for k, stride in enumerate((1, 2, 2, 1), 1):
+        x = F.conv1d(x, saved[f"conv{k}.weight"], saved[f"conv{k}.bias"], stride, 1).relu()
+    return layer, x.transpose(1, 2)
+
+
+def speakers(folder: Path) -> tuple[nn.Module, Tensor]:
+    """The encoder of Resemblyzer (Resemble AI), on that voice's mel spectrum. It is made for pieces of 160 frames."""
     saved = torch.load(_member(folder, "resemblyzer", "pretrained.pt"), "cpu", weights_only=True)["model_state"]
     layer = nn.LSTM(40, 256, 3)
     layer.load_state_dict({name: saved[f"lstm.{name}"] for name in layer.state_dict()})
+    power = torch.stft(_voice(160 * STEPS), 400, 160, window=torch.hann_window(400), return_complex=True).abs().T ** 2
+    hertz = torch.linspace(0, RATE / 2, 201)[:, None]
+    edges = 700 * (torch.logspace(0, math.log10(1 + RATE / 2 / 700), 42) - 1)
+    bands = torch.minimum((hertz - edges[:-2]) / edges.diff()[:-1], (edges[2:] - hertz) / edges.diff()[1:]).relu()
+    return layer, (power @ (2 * bands / (edges[2:] - edges[:-2]))).unfold(0, 160, 160).permute(2, 0, 1)
 
-    def wandering(low: float, high: float) -> Tensor:
-        """A value per frame that moves at the pace of syllables."""
-        return nn.functional.interpolate(torch.empty(1, 1, STEPS // 15).uniform_(low, high), STEPS, mode="linear")[0].T
 
-    hertz, pitch = torch.linspace(0, RATE / 2, 201), wandering(90, 220)
-    formants = sum(
-        1 / (1 + ((hertz - wandering(*span)) / 120) ** 2) for span in ((300, 800), (900, 2200), (2400, 3200))
-    )
-    harmonics = (torch.cos(torch.pi * hertz / pitch) ** 8 + 0.02 * torch.rand(STEPS, 201)) / (1 + hertz / 500)
-    power = (8 * wandering(-0.3, 1).clamp(min=0.01) * formants * harmonics) ** 2
-    edges = 700 * (torch.logspace(0, float(np.log10(1 + RATE / 2 / 700)), 42) - 1)
-    rising, falling = (hertz[:, None] - edges[:-2]) / edges.diff()[:-1], (edges[2:] - hertz[:, None]) / edges.diff()[1:]
-    return layer, (power @ (torch.minimum(rising, falling).clamp(min=0) * 2 / (edges[2:] - edges[:-2])))[:, None]
+def _voice(samples: int) -> Tensor:
+    """A buzz through three resonances, all of which move at the pace of syllables, with pauses. It is at -30 dB."""
+
+    def wandering(low: float, high: float, count: int) -> Tensor:
+        return F.interpolate(torch.empty(1, 1, 6 * samples // RATE).uniform_(low, high), count, mode="linear")[0, 0]
+
+    buzz = (wandering(90, 220, samples).double().cumsum(0) / RATE % 1 - 0.5).float() + 0.01 * torch.randn(samples)
+    window, hertz = torch.hann_window(512), torch.linspace(0, RATE / 2, 257)[:, None]
+    spectrum = torch.stft(buzz, 512, window=window, return_complex=True)
+    spans, count = ((300, 800), (900, 2200), (2400, 3200)), spectrum.shape[1]
+    resonances = sum(1 / (1 + ((hertz - wandering(*span, count)) / 120) ** 2) for span in spans)
+    loudness = wandering(-0.6, 1, count).clamp(min=0.005)
+    sound = torch.istft(spectrum * resonances * loudness, 512, window=window, length=samples)
+    return sound / sound.std() * 10 ** (-30 / 20)
 
 
 def _member(folder: Path, package: str, name: str) -> io.BytesIO:
@@ -64,14 +86,13 @@ def _member(folder: Path, package: str, name: str) -> io.BytesIO:
 
 def errors(layer: nn.Module, x: Tensor) -> dict[str, Tensor]:
     """Each step's squared error, over the output's mean square."""
-    theirs = servers.quantize_dynamic(layer)
-    state = None
+    theirs, state, pieces = servers.quantize_dynamic(layer), None, []
     found = {weights: rnnfast.freeze(layer, weights)(x)[0] for weights in ("float16", "bfloat16", "int8")}
-    found["`quantize_dynamic`, whole"] = theirs(x)[0]
-    # It gives all of a call's input one scale, so it errs less when it is given a frame at a time.
-    found["`quantize_dynamic`, by frames"] = torch.cat(
-        [(state := theirs(f, state and state[1]))[0] for f in x.split(1)]
-    )
+    found["`quantize_dynamic`"] = theirs(x)[0]
+    for frame in x.split(1):  # it gives all of a call's input one scale, so this has other errors
+        y, state = theirs(frame, state)
+        pieces.append(y)
+    found["The same, by frames"] = torch.cat(pieces)
     expected = layer.double()(x.double())[0]
     return {name: (y - expected).square().mean((1, 2)) / expected.square().mean() for name, y in found.items()}
 
@@ -81,10 +102,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="where the wheels are")
     folder, lines = parser.parse_args().folder, []
     torch.manual_seed(0)
-    for title, load in {"g2p_en, GRU of 256": spelling, "Resemblyzer, LSTM of 256 x 3": voices}.items():
+    for title, load in {"g2p_en": spelling, "Silero VAD": voice_activity, "Resemblyzer": speakers}.items():
         with torch.no_grad():
-            found = errors(*load(folder))
-        for steps, part in (("All", slice(None)), ("The last 1,000", slice(-1000, None))):
+            layer, x = load(folder)
+            found = errors(layer, x)
+        for steps, part in ((f"All {len(x):,}", slice(None)), ("The last tenth", slice(-len(x) // 10, None))):
             lines.append([title, steps, *(f"{error[part].mean().sqrt():.2%}" for error in found.values())])
     print(tables.markdown(["Network", "Steps", *found], lines))
 

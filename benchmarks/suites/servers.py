@@ -29,7 +29,7 @@ def graph(layer: nn.RNNBase, x: Tensor, carries: bool) -> bytes:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
     kind, hidden, (steps, batch, _) = layer.mode, layer.hidden_size, x.shape
-    constants, nodes, states, source = {"axis": np.array([1])}, [], [], "x"
+    constants, nodes, states, source = {"axis": np.array([1])}, [], list[str](), "x"
     for k, weights in enumerate(layer.all_weights):
         w, r, *biases = (
             tensor.detach().unflatten(0, (-1, hidden))[_ONNX_GATES[kind]].flatten(0, 1) for tensor in weights

@@ -77,5 +77,5 @@ def bind(
         tensors[0] = tensors[0].transpose(0, 1) if form == "BT" else tensors[0].view(layout)
         gate.check(wanted, tensors, CPU)
     program = next(backends.load("cpu").programs(problem, CPU, threads))
-    given, launch = gate.Gate(expected[0], CPU, lambda *strides: program.forward(strides))(given)
-    return functools.partial(launch, given, results)
+    passed, launch = gate.Gate(expected[0], CPU, lambda *strides: program.forward(strides))(given)
+    return functools.partial(launch, passed, results)

@@ -53,7 +53,7 @@ class Frozen(nn.Module):
             return ordinary()
         if torch.compiler.is_dynamo_compiling():
             internals.break_graph()
-        return engine.call(self._frozen, (self._block,), input, hx, *steering, prepare=frozen.prepare)
+        return engine.call(self._frozen, (self._block,), input, hx, *steering, prepare=frozen.prepare)  # type: ignore[misc]
 
     def _read(self) -> tuple[Settings, Problem, list[list[Tensor]]]:
         """The settings and the problem of one step of one row, and the parameters of each layer and direction."""
@@ -189,7 +189,7 @@ def freeze_in_place(layer: Any, weights: str) -> None:
             raise ValueError(f"it is frozen in {layer.weights} already")
         return
     like = next(layer.parameters())
-    layer.__class__ = _frozen_class(type(layer))
+    layer.__class__ = _frozen_class(layer.__class__)
     layer.weights = weights
     if not like.is_floating_point():
         raise ValueError(f"its weights are {like.dtype}")
@@ -241,6 +241,7 @@ def _frozen_class(cls: Any) -> type:
     return type(cls)(f"Frozen{cls.__name__}", (cls, ours), {"__module__": cls.__module__, "__reduce_ex__": reduce})
 
 
-def _new_frozen(cls: type) -> Any:
+def _new_frozen(cls: Any) -> Any:
     """Pickles call this by name, with a class of ours or with a subclass of torch's."""
-    return object.__new__(_frozen_class(cls if issubclass(cls, FREEZABLE) else type(swap._new_accelerated(cls))))
+    own: Any = cls if issubclass(cls, FREEZABLE) else type(swap._new_accelerated(cls))
+    return object.__new__(_frozen_class(own))
