@@ -167,18 +167,15 @@ def _until(data: pd.DataFrame, ends: dict[Any, Any], covariates: Covariates) -> 
 def _check_unseen(args: Namespace, model: Forecaster, panel: Panel) -> None:
     """Scores on rows that the model learnt from flatter it, so they take --start, and come with a warning."""
     horizon, unseen = args.horizon or model.horizon, model.fitted.unseen(panel)
-    if not unseen:
-        return
-    end = show(max(model.fitted.panel.tracks[name].times[-1] for name in unseen))
-    if args.start is None:
-        most = max(track.stop - unseen.get(name, track.start) for name, track in panel.tracks.items())
-        if most < horizon:
-            raise DataError(
-                f"the model has seen the data up to {end}, which leaves {most} unseen steps, and a window needs "
-                f"{horizon}; give later data, train without --model, or score rows that it has seen with --start"
-            )
-    elif any(step < unseen.get(name, step) for name, step in panel.steps_at(args.start).items()):
-        print(f"Warning: the model has seen the data up to {end}, so these scores flatter it", file=sys.stderr)
+    most = max(track.stop - unseen.get(name, track.start) for name, track in panel.tracks.items())
+    if args.start is None and unseen and most < horizon:
+        end = max(model.fitted.panel.tracks[name].times[-1] for name in unseen)
+        raise DataError(
+            f"the model has seen the data up to {show(end)}, which leaves {most} unseen steps, and a window needs "
+            f"{horizon}; give later data, train without --model, or score rows that it has seen with --start"
+        )
+    if flattery := model.fitted.flattery(panel, args.start, horizon):
+        print(f"Warning: {flattery}", file=sys.stderr)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The forecaster's public face."""
 
 import sys
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict, replace
 from os import PathLike
@@ -20,6 +21,7 @@ from rnnfast.forecast.model.fitted import Fitted
 from rnnfast.forecast.model.fitting import Fitting, new_layout, new_trainer
 from rnnfast.forecast.model.layout import Layout
 from rnnfast.forecast.model.network import Seq2Seq
+from rnnfast.forecast.model.predict import Forecast
 from rnnfast.forecast.model.train import Trainer
 from rnnfast.forecast.model.windows import Windows
 from rnnfast.forecast.scores import evaluate
@@ -206,10 +208,10 @@ class Forecaster:
 
         Nothing is refitted. Returns the columns of `predict`, then `cutoff`, the last time that a window read, and
         the real `y`. Without `start`, the windows are those after what `fit` saw or, if `data` goes no further, in
-        its last fifth.
+        its last fifth. Windows that `fit` saw come with a warning.
         """
         levels, panel = predict.check_levels(level), self.fitted.lay_out(data)
-        return predict.table(self.fitted.rolling(panel, start, step, horizon, samples), levels, panel)
+        return predict.table(self._rolling(panel, start, step, horizon, samples), levels, panel)
 
     def evaluate(
         self,
@@ -223,7 +225,7 @@ class Forecaster:
     ) -> pd.DataFrame:
         """Scores that backtest: a row each for this model and for the last-value and seasonal naive forecasts."""
         levels, panel = predict.check_levels(level), self.fitted.lay_out(data)
-        return evaluate.scores(self.fitted.rolling(panel, start, step, horizon, samples), panel, levels)
+        return evaluate.scores(self._rolling(panel, start, step, horizon, samples), panel, levels)
 
     def plot(
         self,
@@ -282,6 +284,12 @@ class Forecaster:
         """Of a new network, for timing `trainer.step()`. `fused=False` puts it on torch's own operations."""
         given, training, whole = self._prepare(data, None)
         return new_trainer(new_layout(given | {"pretrained": False}, training, whole), training, fused=fused)
+
+    def _rolling(self, panel: Panel, start: Any, step: int, horizon: int | None, samples: int) -> list[Forecast]:
+        forecasts = self.fitted.rolling(panel, start, step, horizon, samples)
+        if flattery := self.fitted.flattery(panel, start, horizon):
+            warnings.warn(flattery, stacklevel=3)
+        return forecasts
 
     def _prepare(self, data: Data, validation: Data | None) -> tuple[dict[str, Any], Panel, Panel]:
         """The settings so far, the part to train on, and the whole."""

@@ -14,14 +14,15 @@ from rnnfast.forecast.model.fitted import Fitted
 from rnnfast.forecast.model.windows import Windows
 
 SHORTEST_HISTORY = 2
+SHOWN_HORIZONS, SHOWN_STEPS = 6, 72  # of history, whichever is more. Beside more, the forecast would be a sliver
 
 
 class View(NamedTuple):
     """Over time. Every value is the file's own, and NaN where it has none."""
 
-    history: pd.Series  # what the network read
+    history: pd.Series  # the end of what the network read
     truth: pd.Series  # from the last step of the history, through any gap, to the end of the forecast
-    forecast: pd.DataFrame  # "forecast", "low" and "high", as `predict` gives them
+    forecast: pd.DataFrame  # "forecast", "median", "low" and "high", as `predict` gives them
     caption: str
 
 
@@ -53,14 +54,17 @@ class Explorer:
         places = [np.array([position - span.start])]
         one = next(one for one in self.fitted.forecast(windows, places, samples) if one.name == name)
 
-        names = {"forecast": "forecast", f"forecast-lo-{level:g}": "low", f"forecast-hi-{level:g}": "high"}
+        names = {"forecast": "forecast", "forecast-median": "median"}
+        names |= {f"forecast-lo-{level:g}": "low", f"forecast-hi-{level:g}": "high"}
         forecast = predict.table([one], [level]).set_index("ds")[list(names)].rename(columns=names)
         values, origin = pd.Series(track.values, track.times), position - track.start
         times = one.times[one.origins[0] : one.targets[0, -1] + 1]
         truth = pd.Series(np.r_[track.values[origin : origin + len(times)], np.full(len(times), np.nan)][: len(times)])
         caption = f"{name}: {horizon} step{'s' * (horizon > 1)} after {show(times[0])}. "
         caption += self._verdict(name, position, truth.to_numpy()[-horizon:], forecast)
-        return View(values.iloc[max(0, origin + 1 - history) : origin + 1], truth.set_axis(times), forecast, caption)
+        read, shown = values.iloc[max(0, origin + 1 - history) : origin + 1], max(SHOWN_STEPS, SHOWN_HORIZONS * horizon)
+        caption += f" The chart shows the last {shown:,} of the {len(read):,} steps read." * (shown < len(read))
+        return View(read.iloc[-shown:], truth.set_axis(times), forecast, caption)
 
     def _verdict(self, name: Hashable, position: int, truth: np.ndarray, forecast: pd.DataFrame) -> str:
         track, unseen = self.panel.tracks[name], self.unseen.get(name)

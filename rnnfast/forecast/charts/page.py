@@ -24,7 +24,7 @@ from rnnfast.forecast.limits import MOST
 PARTS = ["Training data", "Test data"]
 FIELDS = {
     "past": ["time", "value", "lone"],
-    "ahead": ["time", "forecast", "low", "high", "truth", "lone", "only", "bar"],
+    "ahead": ["time", "forecast", "median", "low", "high", "truth", "lone", "only", "bar"],
     "tips": ["x", "y", "time", "text"],
 }
 REDRAW_DELAY = 30  # milliseconds. The changes of a dragged slider share one redraw, so they cannot queue up
@@ -32,11 +32,12 @@ TEMPLATE: Any = (
     """{% block preamble %}<meta name="viewport" content="width=device-width, initial-scale=1">{% endblock %}"""
 )
 TIP = '<b>@time</b><div style="white-space: pre">@text</div>'
-# Another series keeps the position, and so the date. Another part starts where there is a whole history to show.
+# Another series keeps the position, and so the date. The training part opens where there is a history to show.
 FIT_POSITION = """
 const [first, cut, stop] = bounds[Number(series.value)]
 const [start, last] = part.active == 1 ? [cut, stop - 1] : [first, cut - 1]
-const wanted = cb_obj === part ? first + history.value - shortest : position.value
+const opening = part.active == 1 ? start : Math.min(first + history.value - shortest, cut - horizon.value - 1)
+const wanted = cb_obj === part ? opening : position.value
 const value = Math.max(start, Math.min(wanted, last))
 position.setv({start, end: Math.max(last, start + 1), value, disabled: last <= start})
 """
@@ -56,16 +57,18 @@ class Page:
 
     def __init__(self, explorer: Explorer) -> None:
         self.explorer, self.names, self.waiting = explorer, list(explorer.panel.tracks), False
-        history, places = explorer.fitted.layout.settings.history, explorer.positions(self.names[0], test=True)
+        settings, places = explorer.fitted.layout.settings, explorer.positions(self.names[0], test=True)
+        longest = max(SHORTEST_HISTORY + 1, min(2 * settings.history, max(explorer.panel.lengths)))
         options: Any = [(str(place), str(name)) for place, name in enumerate(self.names)]
         self.series = Select(title="Series", value="0", options=options, name="series", sizing_mode="stretch_width")
         self.part = RadioButtonGroup(labels=PARTS, active=1, name="part", sizing_mode="stretch_width")
         self.position = _slider("Position", places.start, max(places.stop - 1, places.start + 1), places.start)
         self.position.update(title=None, show_value=False, disabled=len(places) < 2)
         self.date = Paragraph(name="date", margin=(5, 5, -10, 5))  # the slider's label
-        self.history = _slider("History length", SHORTEST_HISTORY, 2 * history, history)
+        self.history = _slider("History length", SHORTEST_HISTORY, longest, min(settings.history, longest))
         self.horizon = _slider("Horizon", 1, min(4 * explorer.horizon, MOST["horizon"]), explorer.horizon)
         self.samples = _slider("Samples", 1, 200, 20)
+        self.samples.disabled = not settings.dropout  # without it, every pass is the same
         self.level = _slider("Band (%)", 50, 99, 80)
         self.title, self.caption = Title(name="title"), Paragraph(name="caption", disable_math=True)
         self.past, self.ahead, self.tips = (ColumnDataSource(name=name) for name in FIELDS)
@@ -80,7 +83,7 @@ class Page:
         labels = {slider.title or "Position": slider for slider in sliders}
         document.js_on_event(DocumentReady, CustomJS(args={"sliders": labels}, code=NAME_HANDLES))
         parts = [(self.explorer.positions(name, False), self.explorer.positions(name, True)) for name in self.names]
-        shared = {name: getattr(self, name) for name in ("series", "part", "position", "history")}
+        shared = {name: getattr(self, name) for name in ("series", "part", "position", "history", "horizon")}
         bounds = [[training.start, test.start, test.stop] for training, test in parts]
         fit = CustomJS(args=shared | {"bounds": bounds, "shortest": SHORTEST_HISTORY}, code=FIT_POSITION)
         for control, field in (self.series, "value"), (self.part, "active"):
@@ -92,7 +95,8 @@ class Page:
 
         # Where both do not fit side by side, the controls go below the chart.
         controls = column(self.series, self.part, self.date, *sliders, spacing=8, styles={"flex": "1 1 250px"})
-        chart = column(self._chart(), self.caption, styles={"flex": "20 1 440px", "min-width": "0"})
+        room: Any = {"flex": "20 1 440px", "min-width": "0", "height": "clamp(360px, min(100vh - 24px, 115vw), 900px)"}
+        chart = column(self._chart(), self.caption, styles=room)
         styles = {"flex-wrap": "wrap-reverse", "align-items": "flex-end", "padding": "12px", "box-sizing": "border-box"}
         document.title, document.template = "rnnfast explore", TEMPLATE
         document.add_root(row(controls, chart, sizing_mode="stretch_width", spacing=16, styles=styles))
@@ -104,8 +108,7 @@ class Page:
         zone = getattr(times, "tz", None)
         options: Any = {"x_axis_type": "datetime" if dated else "linear", "tools": "pan,box_zoom,wheel_zoom,reset,save"}
         options |= {"x_axis_label": f"{when} ({zone})" if zone else when, "y_axis_label": "Value", "title": self.title}
-        height = ":host { height: clamp(300px, min(80vh, 95vw), 900px) !important }"
-        chart = figure(name="chart", sizing_mode="stretch_width", stylesheets=[height], **options)
+        chart = figure(name="chart", sizing_mode="stretch_both", **options)
         chart.toolbar.logo = None  # it links to a web site
         chart.xaxis.major_label_policy = NoOverlap(min_distance=12)
         chart.yaxis.formatter = _ticks(grouped=True)
@@ -121,13 +124,15 @@ class Page:
             chart.line("time", field, line_width=1.5, **real)
             chart.scatter("time", "lone", size=5, **real)
         chart.line("time", "forecast", line_width=2.5, legend_label="forecast", **ahead)
+        chart.line("time", "median", line_dash="dashed", legend_label="median", **ahead)
         chart.scatter("time", "only", size=7, **ahead)  # one step that is joined to nothing has no line and no area
         chart.segment("time", "low", "time", "high", line_width=8, alpha="bar", **ahead)
         chart.varea("time", "low", "high", alpha=0.18, legend_label="band", level="underlay", **ahead)
         anchors = chart.line("x", "y", source=self.tips, alpha=0)
         chart.add_tools(HoverTool(renderers=[anchors], tooltips=TIP, mode="vline", line_policy="nearest"))
         legend = chart.legend[0]
-        legend.update(orientation="horizontal", spacing=8, padding=0, margin=4, border_line_color=None)
+        legend.update(orientation="horizontal", spacing=6, padding=0, margin=4, border_line_color=None)
+        legend.update(glyph_width=14, label_standoff=3, label_text_font_size="11px")
         chart.add_layout(legend, "above")
         # After a pan or a zoom, Bokeh no longer fits the axes to new data.
         self.tips.js_on_change("data", CustomJS(args={"chart": chart}, code="chart.reset.emit()"))
@@ -167,7 +172,7 @@ class Page:
         texts = [f"value {amount(value)}" if pd.notna(value) else "no value in the file" for value in real]
         for at, one in enumerate(view.forecast.to_dict("records"), start=-steps):
             band = f"{self.level.value:g}% band {amount(one['low'])} to {amount(one['high'])}"
-            texts[at] += f"\nforecast {amount(one['forecast'])}\n{band}"
+            texts[at] += f"\nforecast {amount(one['forecast'])}, median {amount(one['median'])}\n{band}"
         heights = pd.Series(np.r_[real.iloc[:-steps], view.forecast["forecast"]]).ffill().bfill().to_numpy()
         self.tips.data = {"x": local(real.index), "y": heights, "time": list(map(show, real.index)), "text": texts}
         self.caption.text = view.caption

@@ -78,6 +78,7 @@ def _draw(axes: Axes, track: Track, forecast: pd.DataFrame, levels: Sequence[flo
 
     times: Any = np.r_[past[-1:], future]
     axes.plot(times, joined("forecast"), color=FORECAST_COLOUR, linewidth=1.8, label="forecast")
+    axes.plot(times, joined("forecast-median"), "--", color=FORECAST_COLOUR, linewidth=1, label="median")
     for level, opacity in zip(levels, np.linspace(0.26, 0.13, len(levels)), strict=True):
         low, high = (joined(f"forecast-{side}-{level:g}") for side in ("lo", "hi"))
         axes.fill_between(times, low, high, color=FORECAST_COLOUR, alpha=opacity, linewidth=0, label=f"{level:g}% band")

@@ -10,7 +10,7 @@ from rnnfast.forecast import pretrained
 from rnnfast.forecast.data.frames import Data, observations
 from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.data.seasons import find_periods
-from rnnfast.forecast.errors import check_count
+from rnnfast.forecast.errors import check_count, show
 from rnnfast.forecast.limits import MOST
 from rnnfast.forecast.model import predict
 from rnnfast.forecast.model.layout import Layout
@@ -74,6 +74,14 @@ class Fitted:
         """For each series that `fit` saw, the first step after those that it saw."""
         ends = {name: track.times[-1] for name, track in self.panel.tracks.items() if name in panel.tracks}
         return {name: panel.step_after(name, end) for name, end in ends.items()}
+
+    def flattery(self, panel: Panel, start: Any, horizon: int | None) -> str | None:
+        """What to say of a backtest that scores rows which `fit` saw; None if it scores none."""
+        firsts, unseen = self.firsts(panel, start, horizon or self.layout.settings.horizon), self.unseen(panel)
+        if not (seen := [name for name, step in unseen.items() if firsts[name] < step]):
+            return None
+        end = max(self.panel.tracks[name].times[-1] for name in seen)
+        return f"the model has seen the data up to {show(end)}, so these scores flatter it"
 
     def windows(self, panel: Panel, horizon: int | None) -> Windows:
         if horizon is not None:

@@ -6,7 +6,7 @@ import pytest
 from rnnfast.cli import main
 from rnnfast.forecast import DataError
 from rnnfast.forecast.charts.explore import Explorer
-from tests.forecast.samples import small, waves
+from tests.forecast.samples import default, small, waves
 
 DATA = waves(150)
 
@@ -16,16 +16,17 @@ def explorer_of(model, data):
     return explorer, explorer.panel.tracks["a"].start
 
 
-@pytest.mark.parametrize("joint", [False, True])
-def test_a_view_is_the_forecast_from_its_position(joint):
-    model = small(joint=joint).fit(DATA[:120], max_steps=3)
+@pytest.mark.parametrize("kind", ["pretrained", "new", "joint"])
+def test_a_view_is_the_forecast_from_its_position(kind):
+    joint = kind == "joint"
+    model = (default() if kind == "pretrained" else small(joint=joint)).fit(DATA[:120], max_steps=3)
     explorer, start = explorer_of(model, DATA)
     assert explorer.positions("a", test=False) == range(start + 1, start + 119)
     assert explorer.positions("a", test=True) == range(start + 119, start + 150)
     view = explorer.view("a", start + 147, model.settings.history, horizon=3, samples=4, level=90)
     expected = model.predict(DATA[:148] if joint else DATA["a"][:148], horizon=3, samples=4, level=90)[:3]
-    columns = ["forecast", "forecast-lo-90", "forecast-hi-90"]
-    np.testing.assert_allclose(view.forecast[["forecast", "low", "high"]], expected[columns])
+    columns = ["forecast", "forecast-median", "forecast-lo-90", "forecast-hi-90"]
+    np.testing.assert_allclose(view.forecast[["forecast", "median", "low", "high"]], expected[columns])
     np.testing.assert_array_equal(view.truth, [*DATA["a"][147:], np.nan])
     assert np.isfinite(explorer.view("a", start + 1, 500, horizon=3, samples=1, level=80).forecast).all(axis=None)
 

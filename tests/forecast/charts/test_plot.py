@@ -16,10 +16,11 @@ def test_draws_the_table_under_plain_names(model, tmp_path):
     chart, table = model.plot(path=tmp_path / "fan.png", samples=3), model.predict(samples=3)
     assert (tmp_path / "fan.png").read_bytes().startswith(b"\x89PNG")
     for axes, name in zip(chart.axes, NAMES, strict=True):
-        rows, (history, forecast) = table[table["unique_id"] == name], axes.lines
+        rows, (history, forecast, median) = table[table["unique_id"] == name], axes.lines
         assert axes.get_title("left") == name
         np.testing.assert_array_equal(history.get_ydata(), waves(100, NAMES)[name][-48:])
         np.testing.assert_array_equal(forecast.get_ydata()[1:], rows["forecast"])
+        np.testing.assert_array_equal(median.get_ydata()[1:], rows["forecast-median"])
         np.testing.assert_array_equal(forecast.get_xdata()[1:], rows["ds"])
         assert set(rows["forecast-hi-95"]) <= set(axes.collections[1].get_paths()[0].vertices[:, 1])
 

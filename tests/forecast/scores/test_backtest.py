@@ -35,6 +35,11 @@ def test_by_default_it_begins_after_what_fit_saw(model):
     assert model.backtest(DATA, samples=1)["ds"].min() == DATA.index[120]
 
 
+def test_scoring_what_fit_saw_comes_with_a_warning(model):
+    with pytest.warns(UserWarning, match="has seen the data up to 2021-06-28"):
+        model.evaluate(DATA[:120], samples=1)
+
+
 def test_scores_agree_with_the_accuracy_benchmarks(model):
     task = tasks.Task(
         to_long(DATA).assign(part=lambda rows: np.where(rows["ds"] < DATA.index[120], "", "test")), 4, 12, "D"
