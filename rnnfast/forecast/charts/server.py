@@ -5,6 +5,7 @@ import socket
 import webbrowser
 from contextlib import suppress
 
+from bokeh.document import Document
 from bokeh.server.server import BaseServer
 from bokeh.server.tornado import BokehTornado
 from bokeh.settings import settings as bokeh_settings
@@ -26,6 +27,7 @@ def listen(port: int) -> socket.socket:
 def serve(explorer: Explorer, listener: socket.socket, *, browse: bool) -> None:
     """Until Ctrl-C."""
     port = listener.getsockname()[1]
+    Page(explorer).fill(Document())  # any kernels are compiled now, not while a browser waits on a blank page
 
     async def run() -> None:
         bokeh_settings.resources.set_value("server")  # whatever BOKEH_RESOURCES says
