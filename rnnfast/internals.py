@@ -1,15 +1,16 @@
 """Every private part of torch that rnnfast uses. Each is here for speed, or because torch has no public way."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 _guards: Any = torch._C._dynamo.guards
@@ -28,6 +29,7 @@ LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
 is_transformed = torch._C._are_functorch_transforms_active
 is_legacy_batched = _functorch.is_legacy_batchedtensor
 in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
+map_tensors = functools.partial(_pytree.tree_map_only, Tensor)
 
 
 class Function(torch.autograd.Function):
@@ -76,7 +78,7 @@ def in_forward_mode() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether jit.trace, torch.export or make_fx is recording, and would miss a kernel that it was not told of."""
+    """Whether jit.trace, torch.export, make_fx or a FLOP counter is on, and would miss a kernel unknown to it."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting()` is True under torch.compile too
     if torch._C._is_tracing():
@@ -85,7 +87,41 @@ def is_traced() -> bool:
         return False
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return get_proxy_mode() is not None or torch._guards.active_fake_mode() is not None
+    modes = {type(mode).__module__ for mode in _python_dispatch._get_current_dispatch_mode_stack()}
+    counted = "torch.utils.flop_counter" in modes
+    return counted or get_proxy_mode() is not None or torch._guards.active_fake_mode() is not None
+
+
+def in_onnx_export() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+in_onnx_export._dynamo_marked_constant = True  # type: ignore[attr-defined]  # traced, torch's function always says no
+
+
+@contextlib.contextmanager
+def jit_tracing_paused() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def absent_onnx_input(graph: Any) -> Any:
+    value = graph.op("prim::Constant")
+    value.setType(torch._C.OptionalType.ofTensor())
+    return value
+
+
+def traced_scan(
+    body: Callable[..., Any], states: list[Tensor], sequences: list[Tensor], constants: list[Tensor]
+) -> Any:
+    """Torch's own scan, which `torch.export` records as one node. `body` has flat tensors, states first."""
+    from torch._higher_order_ops.scan import scan_op
+
+    return scan_op(body, states, sequences, tuple(constants))
 
 
 def whole_or_eager(function: Callback) -> Callback:

@@ -51,12 +51,12 @@ class Recurrent(Fused, nn.RNNBase):
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
-        *,
         lengths: Lengths = None,
         mask: Tensor | None = None,
         reset: Tensor | None = None,
     ) -> Any:
         """As in torch. `lengths` is (B,); `mask` and `reset` are shaped like the input without its last axis."""
+        # Not keyword-only: the TorchScript exporter for ONNX passes every argument by position, defaults too.
         return self._fused_forward(input, hx, lengths, mask, reset)
 
 
@@ -99,7 +99,6 @@ class LSTM(Recurrent, nn.LSTM):
         self,
         input: Tensor | PackedSequence,
         hx: tuple[Tensor, Tensor] | None = None,
-        *,
         lengths: Lengths = None,
         mask: Tensor | None = None,
         reset: Tensor | None = None,

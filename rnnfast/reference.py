@@ -92,8 +92,10 @@ def _normalise(value: Tensor, gain: Tensor | None, bias: Tensor | None) -> Tenso
     return value if bias is None else value + bias
 
 
-def stack(step: Step, inputs: Inputs, shapes: Outputs, directions: int = 1, zoneout: float = 0.0) -> Outputs:
-    """Runs every layer and direction. `shapes` are those of the results."""
+def stack(
+    step: Step, inputs: Inputs, shapes: Outputs, directions: int = 1, zoneout: float = 0.0, loop: Any = None
+) -> Outputs:
+    """Runs every layer and direction. `shapes` are those of the results, and `loop` can stand in for `run`."""
     x, flags, seeds, mask = inputs.sequences, inputs.flags, inputs.seeds, inputs.recurrent_mask
     first = inputs.states or [x[0].new_zeros(shape) for shape in shapes.states]
     packing = None if inputs.starts is None else Packing(flags, x[0].device)
@@ -102,7 +104,7 @@ def stack(step: Step, inputs: Inputs, shapes: Outputs, directions: int = 1, zone
     for start in range(0, len(inputs.parameters), directions):
         both = []
         for d, n in enumerate(range(start, start + directions)):
-            outputs, states = run(
+            outputs, states = (loop or run)(
                 lambda x, states, n=n: step(x, states, inputs.parameters[n], None if mask is None else mask[n]),  # type: ignore[misc]
                 x,
                 [state[n] for state in first],

@@ -1,15 +1,18 @@
 """`rnnfast.scan`: a loop over any step written in torch, on the fused kernels."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rnnfast import engine, internals, reference
-from rnnfast.engine import inputs, masks, route
+from rnnfast import engine, internals
+from rnnfast.engine import export, inputs, masks, route
 from rnnfast.engine.plan import Lengths
 from rnnfast.tracing.loop import Loop, UnfusedWarning
+from rnnfast.tracing.reach import reach
+from rnnfast.tracing.record import Unfusable
 
 __all__ = ["UnfusedWarning", "scan"]
 
@@ -77,13 +80,26 @@ def sequences_and_state(
     results: Sequence[Tensor]
     if torch.compiler.is_dynamo_compiling() and internals.may_break_graph():
         internals.break_graph()  # this function then runs outside the graph, which beats compiling T copies of the step
-    if torch.compiler.is_dynamo_compiling() or route.watcher() or route.session.reference_only:
-        results, last = reference.run(flat_step, sequences, states, outputs, flags=flags)
-        engine.note("the loop in torch, because a tracer or a transform is active")
+    if (detour := route.watcher()) or torch.compiler.is_dynamo_compiling() or route.session.reference_only:
+        with _unchanging(step) if detour and detour.exported else contextlib.nullcontext():
+            results, last = route.loop("a scan")(flat_step, sequences, states, outputs, flags=flags)
+        engine.note("the loop in torch, because a tracer, a FLOP counter or a transform is active")
     else:
         results, last = Loop(step, flat_step, sequences, states, outputs, flags).run()
     results = [result.flip(0) for result in results] if reverse else results
     return [result.transpose(0, 1) for result in results] if batch_first else results, _like(state, iter(last))
+
+
+@contextlib.contextmanager
+def _unchanging(step: Any) -> Iterator[None]:
+    """An exported loop repeats what one call of the step did."""
+    try:
+        before = reach(step)
+    except Unfusable as obstacle:
+        raise export.ExportError(export.CHANGING) from obstacle
+    yield
+    if reach(step) != before:
+        raise export.ExportError(export.CHANGING)
 
 
 def _members(name: str, value: Any) -> list[Tensor]:

@@ -161,7 +161,6 @@ class Layer(nn.Module):
         self,
         input: Tensor | PackedSequence,
         hx: Any = None,
-        *,
         lengths: Lengths = None,
         mask: Tensor | None = None,
         reset: Tensor | None = None,

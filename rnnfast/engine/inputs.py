@@ -211,7 +211,7 @@ def _check_step(kind: str, x: Tensor, states: Sequence[Tensor], hidden: int) -> 
         if state.dim() not in (1, 2):
             name = "hidden" if len(states) == 1 else f"hx[{k}]"
             raise ValueError(f"{kind.upper()}Cell: Expected {name} to be 1D or 2D, got {state.dim()}D instead")
-        if x.dim() == state.dim() == 2 and len(x) != len(state):
+        if x.dim() == state.dim() == 2 and x.shape[0] != state.shape[0]:
             raise RuntimeError(f"Input batch size {len(x)} doesn't match hidden{k} batch size {len(state)}")
         if state.shape[-1] != hidden:
             raise RuntimeError(f"hidden{k} has inconsistent hidden_size: got {state.shape[-1]}, expected {hidden}")
@@ -267,4 +267,4 @@ def packed_batch(data: Tensor, batch_sizes: Tensor) -> int:
         raise RuntimeError("batch_sizes should be positive and never grow from one step to the next")
     if sum(sizes) != data.shape[0]:
         raise RuntimeError(f"batch_sizes should add up to the {len(data)} rows of data, but make {sum(sizes)}")
-    return sizes[0]
+    return batch_sizes[0] if torch.jit.is_tracing() else sizes[0]  # type: ignore[return-value]

@@ -131,12 +131,12 @@ def _prepare(settings: Settings, extras: Extras, given: int, tensors: list[Tenso
     detour = route.obstacle(tensors[:end], around)
     if detour is None and plain:
         detour = route.sooner_in_torch(problem, tensors[1 + given :], around)
-    if detour and detour.to_torch and plain:
+    if detour and plain and route.to_operator(detour, form):
         run: Run = operator.Operator(settings.equations, problem, form, settings.dropout, settings.training).run
         lines: tuple[str, ...] = (f"torch, because {detour.reason}",)
     else:
         example = _steer(problem, form, extras.steering, end, tensors) if form == "N" else tensors[:end]
-        run, lines = _stack(settings, problem, form, example, detour, plain, around)
+        run, lines = _stack(settings, problem, form, extras.steering, example, detour, plain, around)
         run = with_flags(problem, form, extras.steering, end, run)
 
     run = in_callers_order(problem, extras.steering, run)
@@ -150,6 +150,7 @@ def _stack(
     settings: Settings,
     problem: Problem,
     form: str,
+    steering: tuple[str, ...],
     tensors: list[Tensor],
     detour: route.Detour | None,
     plain: bool,
@@ -163,7 +164,7 @@ def _stack(
     routes: list[Route] = []
     for number, part in enumerate([problem.layer(k) for k in range(problem.layers)] if split else [problem]):
         if detour:
-            found = route.through_reference(settings.equations, part, form, detour.reason)
+            found = route.past_kernels(settings.equations, part, form, detour, steering)
         else:
             example = _layer_inputs(problem, tensors, number, tensors[0]) if split else tensors
             found = route.choose(part, form, example, plain, around)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from rnnfast import backends, internals, reference
 from rnnfast.backends import BACKENDS, Program, Unsupported
-from rnnfast.engine import masks, operator, ops, race
+from rnnfast.engine import export, masks, operator, ops, race
 from rnnfast.engine.autograd import Fused, Run, in_torch, specs
 from rnnfast.engine.inputs import HALVES, autocasts
 from rnnfast.reference import Equations
@@ -36,6 +37,7 @@ class Detour(NamedTuple):
 
     reason: str
     to_torch: bool = True  # torch's own operator would work; otherwise only the reference does
+    exported: bool = False  # to ONNX
 
 
 class Route(NamedTuple):
@@ -63,7 +65,9 @@ def watcher() -> Detour | None:
         return Detour("the call is inside a torch.func transform", simple)
     if internals.in_forward_mode():
         return Detour("forward-mode differentiation is on", to_torch=False)
-    return Detour("a tracer cannot see into the kernels") if internals.is_traced() else None
+    if internals.is_traced():
+        return Detour("a tracer or a FLOP counter cannot see into the kernels", exported=internals.in_onnx_export())
+    return None
 
 
 def anything_watching() -> bool:
@@ -166,11 +170,39 @@ def _hardware_gain(dtype: torch.dtype) -> int:
     return _MATRIX_UNIT_GAIN if f"+amx-{name}" in ENABLED else int(f"+avx512{name}" in ENABLED and name == "bf16")
 
 
-def through_reference(equations: Equations, problem: Problem, form: str, reason: str) -> Route:
+def through_reference(equations: Equations, problem: Problem, form: str, reason: str, loop: Any = None) -> Route:
     def run(named: Any) -> Any:
-        return reference.stack(equations.step, named, problem.output_shapes(), problem.directions, problem.zoneout)
+        return reference.stack(
+            equations.step, named, problem.output_shapes(), problem.directions, problem.zoneout, loop
+        )
 
     return Route(functools.partial(in_torch, run, problem, form), f"the reference loop in torch, because {reason}")
+
+
+def to_operator(detour: Detour, form: str) -> bool:
+    """Whether torch's operator takes a plain call. Exported, it may fix the length, but only it knows of packing."""
+    return detour.to_torch and not (detour.exported and "T" in form)
+
+
+def loop(subject: str) -> Callable[..., Any]:
+    """`reference.run`, or what stands in for it under this tracer."""
+    if watcher() and internals.in_onnx_export():
+        return functools.partial(export.loop, subject)
+    if torch.jit.is_tracing():
+        warnings.warn(f"The trace unrolls {subject}, so it fits only this length.", RuntimeWarning, stacklevel=2)
+    return reference.run
+
+
+def past_kernels(equations: Equations, problem: Problem, form: str, detour: Detour, steering: Sequence[str]) -> Route:
+    """For a call that torch's operator cannot take either. `steering` names the arguments behind its flags."""
+    if not problem.outputs:
+        return through_reference(equations, problem, form, detour.reason)
+    needs = export.beyond_nodes(equations, problem, steering) if detour.exported else ["options"]
+    if not needs:
+        return Route(
+            functools.partial(in_torch, functools.partial(export.nodes, equations, problem), problem, form), ""
+        )
+    return through_reference(equations, problem, form, detour.reason, loop(f"a layer with {', '.join(needs)}"))
 
 
 def on_kernels(problem: Problem, form: str, device: torch.device, around: Surroundings) -> Iterator[tuple[Route, bool]]:

@@ -149,12 +149,18 @@ class _Cell(_Builtin, FusedCell):
 
 class _ZooLayer(Frozen, zoo.Layer):
     def forward(
-        self, input: Any, hx: Any = None, *, lengths: Any = None, mask: Any = None, reset: Any = None, **more: Any
+        self,
+        input: Any,
+        hx: Any = None,
+        lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+        return_cells: bool = False,
     ) -> Any:
-        if more.get("return_cells") and self.cell.states == 1:
+        if return_cells and self.cell.states == 1:
             raise ValueError(f"return_cells needs a second state, which {type(self).__name__} lacks")
-        ordinary = functools.partial(super().forward, input, hx, lengths=lengths, mask=mask, reset=reset, **more)
-        return self._call(ordinary, input, hx, lengths, mask, reset, _only_return_cells(**more))
+        arguments = input, hx, lengths, mask, reset, return_cells
+        return self._call(functools.partial(super().forward, *arguments), *arguments)
 
     def _read(self) -> tuple[Settings, Problem, list[list[Tensor]]]:
         like, directions, hidden = next(self.cells.parameters()), 1 + self.bidirectional, self.hidden_size
@@ -176,10 +182,6 @@ class _ZooLayer(Frozen, zoo.Layer):
 
     def _shed(self) -> None:
         self.cells = nn.ModuleList()
-
-
-def _only_return_cells(return_cells: bool = False) -> bool:
-    return return_cells
 
 
 def freeze_in_place(layer: Any, weights: str) -> None:

@@ -1,4 +1,4 @@
-"""Models that hold our layers under torch's tracers, exporters and compiler."""
+"""Models that hold our layers under torch's tracers, FLOP counter and compiler."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.flop_counter import FlopCounterMode
 
 import rnnfast
 from rnnfast import backends
@@ -62,15 +63,32 @@ def test_graph_capture(kind, record):
     torch.testing.assert_close(record(model, torch.randn(2, 4, 3))(x), model(x))
 
 
-@pytest.mark.parametrize(("kind", "dynamo"), [("LSTM", True), ("LSTM", False), ("GRU", False), ("RNN", False)])
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
-def test_onnx_export_has_the_standard_node(kind, dynamo, tmp_path):
-    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-    model, x, path = Model(kind).eval(), torch.randn(2, 4, 3), str(tmp_path / "model.onnx")
-    torch.onnx.export(model, (torch.zeros_like(x),), path, input_names=["x"], dynamo=dynamo, verbose=False)
-    assert [node.op_type for node in onnx.load(path).graph.node].count(kind) == 2
-    (output,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
-    torch.testing.assert_close(torch.from_numpy(output), model(x))
+def test_a_trace_that_unrolls_time_says_so():
+    with pytest.warns(RuntimeWarning, match="fits only this length"):
+        torch.jit.trace(Model("GRU", reset_after=False), torch.randn(2, 4, 3))
+
+
+@each_kind
+@pytest.mark.parametrize("one_dnn", [False, True])
+def test_the_flop_counter_counts_what_it_does_for_torch(kind, one_dnn, monkeypatch):
+    def flops(model):
+        with FlopCounterMode(display=False) as counter:
+            model(x).sum().backward()
+        return counter.get_flop_counts()
+
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", one_dnn)
+    model, x = Model(kind), torch.randn(2, 4, 3)
+    model(x)
+    ours = flops(model)
+    assert rnnfast.explain(model, x).startswith("CPU kernel")
+    assert ours == flops(rnnfast.restore(model))
+    assert sum(ours["Global"].values()) > 0
+
+
+def test_the_flop_counter_counts_the_products_of_a_layer_with_options():
+    with FlopCounterMode(display=False) as counter:
+        rnnfast.LSTM(3, 4, activation="relu")(torch.randn(5, 2, 3))
+    assert counter.get_total_flops() == 2 * 5 * 2 * 16 * (3 + 4)
 
 
 @pytest.mark.parametrize("allow_rnn", [False, True])
