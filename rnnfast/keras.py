@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnfast import engine, functional
+from rnnfast import engine, functional, swap
 from rnnfast_kernels.cell.operations import ACTIVATIONS
 
 try:
@@ -29,6 +29,7 @@ if not _ON_TORCH:
     warnings.warn("rnnfast.keras needs KERAS_BACKEND=torch to be fast; Keras's own loop will run.", stacklevel=2)
 
 _ACTIVATIONS = {name: keras.activations.get("linear" if name == "identity" else name) for name in ACTIVATIONS}
+_CELLS = (keras.layers.SimpleRNNCell, keras.layers.LSTMCell, keras.layers.GRUCell)
 
 
 class _Fused(keras.layers.RNN):
@@ -44,11 +45,14 @@ class _Fused(keras.layers.RNN):
         """Calls the cell's operation. Returns the output and the sequence of final states."""
         raise NotImplementedError
 
-    def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
-        super().build(sequences_shape, initial_state_shape)
-        if self._has_kernel():
-            # On a GPU, Bidirectional would otherwise take our weights to cuDNN without calling the layer.
-            self.use_cudnn = False
+    @property
+    def use_cudnn(self) -> bool | str:
+        """If set, Bidirectional takes our weights to cuDNN without calling the layer. `restore` uncovers the value."""
+        return False if self.built and self._has_kernel() else vars(self).get("use_cudnn", False)
+
+    @use_cudnn.setter
+    def use_cudnn(self, value: bool | str) -> None:
+        self.__dict__["use_cudnn"] = value
 
     def inner_loop(self, sequences: Any, initial_state: list[Any], mask: Any, training: bool = False) -> Any:
         """From (B, T, I), states (B, H) and a mask (B, T) to the last output, all outputs and the final states."""
@@ -60,6 +64,8 @@ class _Fused(keras.layers.RNN):
         return super().inner_loop(sequences, initial_state, mask, training)
 
     def _has_kernel(self) -> bool:
+        if type(self.cell) not in _CELLS:  # a subclass has put in its own
+            return False
         # At a rate of 1, some of Keras's paths drop everything and others nothing.
         return _ON_TORCH and all(self._activations().values()) and max(self.dropout, self.recurrent_dropout) < 1
 
@@ -153,6 +159,21 @@ class GRU(_Fused, keras.layers.GRU):
     def _run(self, x: Tensor, state: list[Tensor], weights: functional.AllWeights, **settings: Any) -> Any:
         y, h = functional.gru(x, state[0], weights, reset_after=bool(self.reset_after), **settings)
         return y, [h]
+
+
+def _save_as_original(made: type, original: type) -> None:
+    """A class is saved under its registered name, and that name is loaded as the last class to take it."""
+    package, registered, name = keras.saving.get_registered_name(original).partition(">")
+    for cls in (made, original) if registered else ():
+        keras.saving.register_keras_serializable(package, name)(cls)
+
+
+LIBRARY = swap.Library(
+    {keras.layers.LSTM: LSTM, keras.layers.GRU: GRU, keras.layers.SimpleRNN: SimpleRNN},
+    (keras.layers.RNN,),
+    "inner_loop",
+    _save_as_original,
+)
 
 
 def _name(activation: object) -> str | None:

@@ -2,14 +2,18 @@
 
 import functools
 import operator
-from collections.abc import Callable
+import sys
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from rnnfast import classes
 from rnnfast.engine import inputs
 from rnnfast.engine.inputs import Settings
+from rnnfast.engine.operator import name as operator_name
 
 DEFAULTS = {
     "activation": "tanh",
@@ -29,6 +33,10 @@ _LACKS = {
 }
 OPTIONS = {kind: tuple(name for name in DEFAULTS if name not in lacks) for kind, lacks in _LACKS.items()}
 NORM_START = {"gain_ih": 1.0, "gain_hh": 1.0, "gain_c": 1.0, "bias_c": 0.0}
+_NOT_QUANTISED = (
+    "torch's quantisation leaves rnnfast's layers in floating point. To quantise them, use "
+    'rnnfast.freeze(model, weights="int8"), or call rnnfast.restore(model) first.'
+)
 
 
 def _parse(bias: bool, names: tuple[str, ...], *values: Any) -> Settings:
@@ -65,8 +73,8 @@ class Fused(nn.Module):
         """Gives the layer every option. One not chosen yields to a subclass that has another use for its name."""
         if unknown := [name for name in chosen if name not in OPTIONS[self._kind]]:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
-        classes = [cls for cls in type(self).__mro__ if cls.__module__.partition(".")[0] not in ("torch", "rnnfast")]
-        members = [getattr(member, "fget", member) for cls in classes for member in vars(cls).values()]
+        users = [cls for cls in type(self).__mro__ if cls.__module__.partition(".")[0] not in ("torch", "rnnfast")]
+        members = [getattr(member, "fget", member) for cls in users for member in vars(cls).values()]
         used = {name for member in members if hasattr(member, "__code__") for name in member.__code__.co_names}
         free = {name: DEFAULTS[name] for name in OPTIONS[self._kind] if name not in used and not hasattr(self, name)}
         self.__dict__.update(free | chosen, _option_names=tuple(dict.fromkeys((*self._option_names, *chosen, *free))))
@@ -102,7 +110,15 @@ class Fused(nn.Module):
             raise AttributeError("layer_norm adds parameters, so it can only be chosen when a layer is made")
         elif name == "mode" and value in ("RNN_TANH", "RNN_RELU"):  # which is what torch's RNN goes by
             self.__dict__["nonlinearity"] = value.removeprefix("RNN_").lower()
+        elif name == "qconfig":  # torch's quantisation gives every module one, then converts only its exact classes
+            warnings.warn(_NOT_QUANTISED, stacklevel=2)
         super().__setattr__(name, value)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        # Opacus asks for these before it looks a layer up, and may have been imported after the layer was made.
+        if not recurse and not torch.compiler.is_dynamo_compiling() and "opacus.validators" in sys.modules:
+            classes.register_with_opacus(type(self))
+        return super().parameters(recurse)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -123,9 +139,30 @@ class Fused(nn.Module):
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript compiles torch's layer, on the same parameters."""
-        from rnnfast.swap import torch_twin
+        return self._torch_twin()
 
-        return torch_twin(self)
+    def _torch_twin(self) -> nn.Module:
+        """A layer of torch's class that shares this one's parameters."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        twin._forget_options()
+        twin.__class__ = self._torch_class("this layer")
+        return twin
+
+    def _torch_class(self, where: str) -> type:
+        """Raises ValueError, which names the layer as `where`, if torch's class would compute something else."""
+        settings = self._settings(self.bias)
+        rates = settings.input_dropout, settings.recurrent_dropout, settings.weight_dropout, settings.zoneout
+        if operator_name(settings.equations) is None or any(rates):
+            raise ValueError(f"torch cannot express the options of {where}: {type(self).__name__}({self.extra_repr()})")
+        return classes.original(type(self), where)
+
+    def _forget_options(self) -> None:
+        for name in (*self._option_names, "_option_names"):
+            if name != "nonlinearity":
+                self.__dict__.pop(name, None)
+        if isinstance(self, nn.RNN):
+            self.mode: str = f"RNN_{self.nonlinearity.upper()}"
 
     def _as_leaf(self, input: Any, hx: Any, **keywords: Any) -> Any:
         """Records this call as one node for torch.fx, which does that unasked only for classes in torch.nn."""

@@ -347,6 +347,102 @@ def test_another_backend_warns_and_gets_the_loop_of_keras(cell, monkeypatch):
     check(*twins(lambda module: (layer if module is fast else getattr(module, cell))(H)), kernels=0)
 
 
+def nested(cell):
+    """Keras's own layers: in a nested model, and under Bidirectional and TimeDistributed."""
+    x = keras.Input((T, I))
+    layer = getattr(keras.layers, cell)
+    spread = keras.layers.TimeDistributed(layer(2))(keras.layers.Reshape((T, I, 1))(x))
+    return keras.Model(x, [stack(keras.layers, cell)(x), spread])
+
+
+@each_cell
+@pytest.mark.filterwarnings("error:rnnfast.accelerate")
+def test_accelerate_and_restore_a_loaded_model(cell, tmp_path):
+    path, x = tmp_path / "model.keras", padded()
+    nested(cell).save(path)
+    model = keras.saving.load_model(path)
+    expected, config, weights = model.predict(x, verbose=0), model.to_json(), list(map(id, model.weights))
+
+    assert rnnfast.accelerate(model) is model
+    assert kernels_run(model.predict, x, verbose=0) == 4
+    assert list(map(id, model.weights)) == weights
+    torch.testing.assert_close(model.predict(x, verbose=0), expected)
+    model.save(path)
+    assert kernels_run(keras.saving.load_model(path).predict, x, verbose=0) == 4
+
+    assert rnnfast.restore(model) is model
+    assert kernels_run(model.predict, x, verbose=0) == 0
+    assert "rnnfast" not in model.to_json()
+    assert len(model.to_json()) == len(config)
+    torch.testing.assert_close(model.predict(x, verbose=0), expected, rtol=0, atol=0)
+
+
+def test_training_carries_on_after_accelerate():
+    models, x, y = twins(lambda _: stack(keras.layers, "LSTM")), padded(), np.arange(B, dtype="float32")
+    for model in models:
+        model.compile("adam", "mse")
+        model.train_on_batch(x, y)
+    assert kernels_run(rnnfast.accelerate(models[0]).train_on_batch, x, y) == 3
+    models[1].train_on_batch(x, y)
+    check_weights(*models)
+
+
+@each_cell
+def test_a_layer_can_be_swapped_before_it_is_built(cell):
+    x = torch.randn(B, T, I)
+    assert kernels_run(rnnfast.accelerate(keras.layers.Bidirectional(getattr(keras.layers, cell)(H))), x) == 2
+    layer = rnnfast.restore(getattr(fast, cell)(H))
+    assert type(layer) is getattr(keras.layers, cell)
+    assert layer(x).shape == (B, H)
+
+
+def test_cudnn_is_kept_from_bidirectional_only_while_the_layers_are_ours():
+    layer = keras.layers.Bidirectional(keras.layers.LSTM(H))
+    layer.build((B, T, I))
+    assert rnnfast.accelerate(layer).forward_layer.use_cudnn is False
+    assert rnnfast.restore(layer).forward_layer.use_cudnn == "auto"
+
+
+def test_a_registered_subclass_is_accelerated_and_saved_as_itself(tmp_path):
+    @keras.saving.register_keras_serializable("tests")
+    class Doubled(keras.layers.GRU):
+        def call(self, sequences, initial_state=None):
+            return 2 * super().call(sequences, initial_state)
+
+    model, x = keras.Sequential([keras.Input((T, I)), Doubled(H)]), torch.randn(B, T, I)
+    expected = model(x)
+    assert kernels_run(rnnfast.accelerate(model), x) == 1
+    torch.testing.assert_close(model(x), expected)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert type(loaded.layers[0]) is type(rnnfast.restore(model).layers[0]) is Doubled
+    torch.testing.assert_close(loaded(x), expected)
+
+
+def test_a_cell_of_the_users_own_is_never_taken_for_ours():
+    class Halved(keras.layers.GRUCell):
+        def call(self, inputs, states, training=False):
+            return super().call(inputs / 2, states, training)
+
+    swapped, x = keras.layers.GRU(H, use_cudnn=False), torch.randn(B, T, I)
+    swapped.cell = Halved(H)
+    expected = swapped(x)
+    torch.testing.assert_close(rnnfast.accelerate(swapped)(x), expected)
+    with pytest.warns(UserWarning, match="RNN is not one of LSTM, GRU, SimpleRNN"):
+        rnnfast.accelerate(keras.layers.RNN(Halved(H)))
+
+
+def test_layers_are_found_and_named_across_keras_and_torch():
+    inner = keras.Sequential([keras.layers.Bidirectional(keras.layers.GRU(H, name="gru"), name="both")])
+    outer = keras.layers.TorchModuleWrapper(torch.nn.Sequential(inner, torch.nn.GRUCell(2 * H, 2)))
+    lines = rnnfast.explain(rnnfast.accelerate(outer), torch.randn(B, T, I)).splitlines()
+    assert [line.partition("[")[2] for line in lines] == [
+        "module.0.both.forward_gru]",
+        "module.0.both.backward_gru]",
+        "module.1]",
+    ]
+
+
 def test_example():
     example = {}
     path = Path(__file__).parents[1] / "examples" / "keras_simple_rnn.py"

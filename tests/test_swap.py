@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import pytest
@@ -7,6 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import rnnfast
+
+pytestmark = pytest.mark.filterwarnings("error:rnnfast.accelerate")
 
 
 class Doubled(nn.GRU):
@@ -103,3 +106,78 @@ def test_a_parametrisation_survives_and_can_be_removed(undo):
     parametrize.remove_parametrizations(rnnfast.restore(layer) if undo else layer, "weight_hh_l0")
     assert type(layer) is (nn.LSTM if undo else rnnfast.LSTM)
     torch.testing.assert_close(layer(x), expected)
+
+
+class ByHand(nn.GRU):
+    def forward(self, x):
+        return nn.GRU.forward(self, x)
+
+
+def patched(layer):
+    layer.forward = functools.partial(layer.forward)
+    return layer
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: torch.jit.script(nn.GRU(4, 4)), "TorchScript"),
+        (lambda: patched(nn.GRU(4, 4)), "forward was patched"),
+        (lambda: ByHand(4, 4), r"ByHand.forward never calls super\(\).forward"),
+        (lambda: nn.RNNBase("GRU", 4, 4), "RNNBase is not one of LSTM"),
+    ],
+)
+def test_a_layer_that_stays_slow_is_named_and_the_rest_are_converted(make, cause):
+    model = nn.ModuleDict({"slow": make(), "fast": nn.GRU(4, 4), "slow_too": make()})
+    with pytest.warns(UserWarning, match=f"layer 'slow', layer 'slow_too': .*{cause}") as caught:
+        rnnfast.accelerate(model)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert type(model["fast"]) is rnnfast.GRU
+
+
+def test_a_model_without_a_recurrent_layer_warns():
+    with pytest.warns(UserWarning, match="changed nothing: this Linear"):
+        rnnfast.accelerate(nn.Linear(2, 2))
+    rnnfast.accelerate(rnnfast.zoo.MinGRU(2, 2))
+    with pytest.raises(TypeError, match="torch module or a Keras model, but is a list"):
+        rnnfast.accelerate([nn.GRU(2, 2)])
+
+
+def test_a_frozen_layer_has_no_way_back():
+    with pytest.raises(ValueError, match="FrozenGRU is a subclass of rnnfast's"):
+        rnnfast.restore(rnnfast.freeze(nn.GRU(4, 4)))
+
+
+def test_a_patch_that_was_undone_is_no_obstacle():
+    layer, x = nn.GRU(4, 4), torch.randn(5, 3, 4)
+    expected = layer(x)
+    layer.forward = layer.forward
+    assert rnnfast.explain(rnnfast.accelerate(layer), x).startswith("CPU kernel")
+    layer.forward = layer.forward
+    torch.testing.assert_close(rnnfast.restore(layer)(x), expected)
+
+
+def test_restore_refuses_to_leave_a_patch_that_would_fail():
+    layer = patched(rnnfast.GRU(4, 4))
+    with pytest.raises(ValueError, match="patched"):
+        rnnfast.restore(layer)
+    assert rnnfast.explain(rnnfast.accelerate(layer), torch.randn(5, 3, 4)).startswith("CPU kernel")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated")
+def test_quantize_dynamic_points_to_freeze_and_restore():
+    with pytest.warns(UserWarning, match=r"floating point.*rnnfast\.freeze.*rnnfast\.restore"):
+        torch.ao.quantization.quantize_dynamic(nn.Sequential(rnnfast.LSTM(4, 8)))
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_opacus_replaces_our_layers_as_it_does_those_of_torch(kind):
+    model, x = nn.Sequential(getattr(rnnfast, kind)(4, 8)), torch.randn(5, 3, 4)
+    validator = pytest.importorskip("opacus.validators").ModuleValidator  # imported after the layer was made
+    assert [type(error).__name__ for error in validator.validate(model)] == ["ShouldReplaceModuleError"]
+    fixed = validator.fix_and_validate(model)
+    assert type(fixed[0]).__name__ == f"DP{kind}"
+    torch.testing.assert_close(fixed(x), model(x))
+    with pytest.raises(ValueError, match="zoneout"):
+        validator.fix(getattr(rnnfast, kind)(4, 8, zoneout=0.1))
