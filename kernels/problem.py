@@ -18,6 +18,7 @@ RESET = 2  # zero the state first, also when the step is skipped
 FORMATS = ("float32", "float16", "bfloat16", "int8")  # of frozen weights
 
 Shape = tuple[int, ...]
+ANY_ROWS = -1  # as N. It is new at almost every batch, so nothing that is kept depends on it
 
 
 class Strides(NamedTuple):

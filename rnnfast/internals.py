@@ -38,15 +38,17 @@ class Function(torch.autograd.Function):
     apply = vars(torch._C._FunctionBase)["apply"]
 
 
-def recogniser(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+def recogniser(tensors: Sequence[Tensor], any_rows: Sequence[int] = ()) -> Callable[..., bool] | None:
     """A native test that other tensors are just like these in all but their values and addresses.
 
     That takes in class, dtype, device, shape, strides, `requires_grad` and lazy flags such as a zero tensor's, and the
-    thread's modes. It refuses a tensor that is given twice, so for such a list there is no test.
+    thread's modes. It refuses a tensor that is given twice, so for such a list there is no test. The tensors at
+    the places in `any_rows` may differ in their first size.
     """
     if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         return None
-    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    sizes = [[None, *t.shape[1:]] if k in any_rows else list(t.shape) for k, t in enumerate(tensors)]
+    strides = [list(tensor.stride()) for tensor in tensors]
     test = _guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     return test if test(*tensors) else None
 

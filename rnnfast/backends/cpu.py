@@ -32,7 +32,7 @@ def conditions(cudnn: bool = False) -> int:
 def programs(problem: Problem, device: torch.device, conditions: int) -> Iterator["CpuProgram"]:
     if problem.dtype not in ("float32", "float64"):
         raise Unsupported(f"there is no CPU kernel for {problem.dtype}")
-    yield _program(problem._replace(packed=bool(problem.packed)), conditions)  # N is new at almost every batch
+    yield _program(problem, conditions)
 
 
 class CpuProgram:

@@ -11,7 +11,7 @@ from rnnfast import internals
 from rnnfast.backends import Program, interpreter
 from rnnfast.engine import inputs
 from rnnfast.engine.gate import Gate, Spec
-from rnnfast_kernels.problem import Inputs, Outputs, Problem, Shape, Strides, Wanted
+from rnnfast_kernels.problem import ANY_ROWS, Inputs, Outputs, Problem, Shape, Strides, Wanted
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # from `Inputs.flat` to `Outputs.flat`, in the caller's form
 Grads = Sequence[Tensor | None]
@@ -68,12 +68,13 @@ class Fused:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
     def forward(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        (tensors, launch), empty = self._gate(tensors), self._empty
-        outputs = [empty(*result) for result in self._results]
+        (tensors, launch), empty, packed = self._gate(tensors), self._empty, self._problem.packed
+        outputs = [empty(*result) for result in (_with_rows(self._results, tensors[0]) if packed else self._results)]
         saved = launch(tensors, outputs) or ()
         if self._saved is None:
             self._saved = [Spec("what the forward pass saved", tuple(t.shape), t.dtype) for t in saved]
-        return outputs, saved
+            self._saved += [Spec("the count of packed rows", (ANY_ROWS, 0), torch.uint8)] if packed else []
+        return outputs, [*saved, empty((tensors[0].shape[0], 0), (1, 1), torch.uint8)] if packed else saved
 
     def backward(
         self, tensors: Sequence[Tensor], saved: Sequence[Tensor], grads: Grads, needed: Sequence[bool]
@@ -84,6 +85,7 @@ class Fused:
         gate, results = self._backward_plans.get(key) or self._backward_plans.setdefault(key, self._plan(grads, needed))
         passed, launch = gate([*tensors, *saved, *[grad for grad in grads if grad is not None]])
         count, end, empty = len(tensors), len(tensors) + len(saved), self._empty
+        results = _with_rows(results, tensors[0]) if self._problem.packed else results
         given, gradients = iter(passed[end:]), [result and empty(*result) for result in results]
         launch(passed[:count], passed[count:end], [grad if grad is None else next(given) for grad in grads], gradients)
         return *gradients, *[None] * (count - len(gradients))
@@ -104,6 +106,11 @@ class Fused:
 
         given = [spec for spec, there in zip(self._outputs, present, strict=True) if there]
         return Gate([*self._inputs, *(self._saved or ()), *given], self._device, bind, _CHANGED), results
+
+
+def _with_rows(results: Sequence[Any], data: Tensor) -> list[Any]:
+    """The arguments that allocate tensors, with as many rows in the packed ones as `data` has."""
+    return [((data.shape[0], r[0][1]), *r[1:]) if r and r[0][0] == ANY_ROWS else r for r in results]
 
 
 def specs(problem: Problem, form: str) -> tuple[list[Spec], list[Spec]]:

@@ -15,7 +15,7 @@ from rnnfast import internals
 from rnnfast.reference import Equations
 from rnnfast_kernels.cell.operations import ACTIVATIONS
 from rnnfast_kernels.cell.step import Cell
-from rnnfast_kernels.problem import Problem
+from rnnfast_kernels.problem import ANY_ROWS, Problem
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -39,7 +39,7 @@ class Extras(NamedTuple):
     """What a call has besides its input, first states and weights."""
 
     steering: tuple[str, ...] = ()  # names the tensors that follow the weights
-    batch: int = 0  # of packed input
+    packed: tuple[int, ...] = ()  # T and B of packed input
     return_cells: bool = False
 
 
@@ -112,8 +112,7 @@ def read(
     first, hidden, projection, count = known or _sizes(equations, weights, directions)
     form = _form(settings, x, steering)
     sizes = dict(zip(form, x.shape, strict=False))
-    steps = len(steering["batch_sizes"]) if extras.batch else sizes.get("T", 1)
-    batch = extras.batch or sizes.get("B", 1)
+    steps, batch = extras.packed or (sizes.get("T", 1), sizes.get("B", 1))
     if steps == 0:
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
 
@@ -139,7 +138,7 @@ def read(
         initial=given > 0,
         outputs=0 if settings.one_step else 1 + extras.return_cells,
         flags=len(steering) > 0,
-        packed=sizes.get("N", 0),
+        packed=ANY_ROWS if form == "N" else 0,
         recurrent_dropout=settings.training and settings.recurrent_dropout > 0,
         zoneout=settings.zoneout,
         seeded=settings.training and settings.zoneout > 0,

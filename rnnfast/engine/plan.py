@@ -66,16 +66,17 @@ def call(
     if not isinstance(tensors[0], Tensor):
         raise TypeError(f"input should be a tensor or a PackedSequence, but got {type(input).__name__}")
     if packed or return_cells or lengths is not None or mask is not None or reset is not None:
-        steering, batch = inputs.steering(lengths, mask, reset), 0
+        steering, sizes = inputs.steering(lengths, mask, reset), _NO_EXTRAS.packed
         if packed:
             if steering:
                 raise ValueError("lengths, mask and reset go with a padded input, not with a PackedSequence")
             steering = {name: value for name, value in input._asdict().items() if name != "data" and value is not None}
             batch = inputs.packed_batch(input.data, input.batch_sizes)
-        extras = Extras(tuple(steering), batch, bool(return_cells))
+            sizes = input.batch_sizes.shape[0], batch
+        extras = Extras(tuple(steering), sizes, bool(return_cells))
         tensors += steering.values()
 
-    results = find(prepare or _prepare, (settings, extras, len(states)), tensors, settings.one_step)(tensors)
+    results = find(prepare or _prepare, (settings, extras, len(states)), tensors, settings.one_step, packed)(tensors)
 
     state = results[-1] if count == 1 else tuple(results[-count:])
     if settings.one_step:
@@ -84,31 +85,38 @@ def call(
     return (sequences[0], state, sequences[1]) if return_cells else (sequences[0], state)
 
 
-def find(prepare: Callable[..., Plan], arguments: tuple[Any, ...], tensors: list[Tensor], one_step: bool) -> Run:
+def find(
+    prepare: Callable[..., Plan],
+    arguments: tuple[Any, ...],
+    tensors: list[Tensor],
+    one_step: bool,
+    packed: bool = False,
+) -> Run:
     """What `prepare(*arguments, tensors, surroundings)` makes. Nothing is kept under a tracer or a transform."""
     x, watched = tensors[0], _is_compiling() or route.watcher() is not None
     around = route.surroundings(x, one_step, watched)
     if watched:
         plan = prepare(*arguments, tensors, Surroundings(*around))
     else:
-        key = arguments, around, x.shape, len(tensors)
+        key = arguments, around, x.shape[1:] if packed else x.shape, len(tensors)
         for recognises, _, plan in _plans.get(key, ()):  # noqa: B007
             if recognises and recognises(*tensors):
                 break
         else:
-            plan = _keep(key, tensors, partial(prepare, *arguments, tensors, Surroundings(*around)))
+            plan = _keep(key, tensors, packed, partial(prepare, *arguments, tensors, Surroundings(*around)))
     if not _is_compiling() and session.log is not None:
         session.log += plan.lines
     return plan.run
 
 
-def _keep(key: Hashable, tensors: list[Tensor], prepare: Callable[[], Plan]) -> Plan:
-    signature = [
-        (type(t), t.shape, t.dtype, t.device, t.requires_grad) if isinstance(t, Tensor) else t for t in tensors
+def _keep(key: Hashable, tensors: list[Tensor], packed: bool, prepare: Callable[[], Plan]) -> Plan:
+    signature = [  # the key has the input's shape
+        (type(t), k and t.shape, t.dtype, t.device, t.requires_grad) if isinstance(t, Tensor) else None
+        for k, t in enumerate(tensors)
     ]
     kept = _plans.get(key, [])
     plan = next((entry.plan for entry in kept if entry.signature == signature), None) or prepare()
-    entry = _Kept(internals.recogniser(tensors), signature, plan)
+    entry = _Kept(internals.recogniser(tensors, [0] if packed else []), signature, plan)
     # A graph's capture cannot build kernels, so what it had to settle for must not outlast it.
     if (entry.recognises or entry not in kept) and not route.capturing(tensors[0].device):
         _plans[key] = [entry, *kept[: _MOST_PER_KEY - 1]]

@@ -53,6 +53,6 @@ def winner(
 
 
 def _size_class(problem: Problem) -> tuple[object, ...]:
-    """T, B and N count to within a factor of two. cuDNN's fastest kernel needs B to be a multiple of 8."""
-    rounded = {name: getattr(problem, name).bit_length() for name in ("steps", "batch", "packed")}
+    """T and B count to within a factor of two. cuDNN's fastest kernel needs B to be a multiple of 8."""
+    rounded = {name: getattr(problem, name).bit_length() for name in ("steps", "batch")}
     return problem._replace(initial=False, **rounded), problem.batch % 8 == 0

@@ -18,7 +18,7 @@ from rnnfast.engine.autograd import Fused, Run, in_torch, specs
 from rnnfast.engine.inputs import HALVES, autocasts
 from rnnfast.reference import Equations
 from rnnfast_kernels.cell.builtin import builtin
-from rnnfast_kernels.problem import Problem
+from rnnfast_kernels.problem import ANY_ROWS, Problem
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 BENCHMARKED_PROGRAMS = 3
@@ -260,7 +260,8 @@ def _device_name(device: torch.device) -> str:
 def _example(problem: Problem, form: str, given: Sequence[Tensor]) -> list[Tensor]:
     """Inputs to time a problem on. The weights are the caller's, since their place in memory matters to cuDNN."""
     expected, count = specs(problem, form)[0], 1 + problem.cell.states * problem.initial
-    zeros = [torch.zeros(spec.shape, dtype=spec.dtype, device=given[0].device) for spec in expected[:count]]
+    shapes = [[len(given[0]) if size == ANY_ROWS else size for size in spec.shape] for spec in expected[:count]]
+    zeros = [given[0].new_zeros(shape, dtype=expected[0].dtype) for shape in shapes]
     pairs = zip(given[count:], expected[count:], strict=True)
     return [*zeros, *((t.clone() if t.is_inference() else t.detach()).to(spec.dtype) for t, spec in pairs)]
 

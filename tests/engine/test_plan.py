@@ -147,3 +147,15 @@ def test_a_cell_with_options_is_one_step_of_its_layer(kind):
         torch.manual_seed(1)
         found.append(module(x, tuple(state) if kind == "LSTM" else state[0]))
     torch.testing.assert_close(found[0][1], found[1])
+
+
+def test_packed_input_has_one_plan_for_any_number_of_rows():
+    ours, theirs = pair("LSTM", 3, 5, num_layers=2, bidirectional=True)
+    batches = [nn.utils.rnn.pack_padded_sequence(torch.randn(4, 3, 3), [4, n, 1]) for n in (1, 4, 2)]
+    for packed in batches:
+        assert_same_results(ours, theirs, packed)
+    assert [len(kept) for kept in plan._plans.values()] == [1]
+    state = ours(batches[1]._replace(data=batches[1].data.requires_grad_()))[1][0]
+    batches[1].data.data = batches[0].data
+    with pytest.raises(RuntimeError, match="packed rows"):
+        state.sum().backward()
