@@ -40,7 +40,8 @@ class CpuProgram:
 
     def __init__(self, problem: Problem, threads: int) -> None:
         self._problem, self._stack = problem, Stack(problem, threads, pool)
-        self._forward, self._backward = map(functools.lru_cache(8), (self._stack.forward, self._stack.backward))
+        self._forward = functools.lru_cache(8)(self._stack.forward)
+        self._backward = functools.lru_cache(8)(self._stack.backward)
         output_bytes = 4 * problem.steps * problem.batch * problem.directions * problem.hidden
         self._large = sys.platform == "linux" and max(self._stack.tape_bytes, output_bytes) > _LARGE_BYTES
 
