@@ -106,7 +106,7 @@ def stack(
         for d, n in enumerate(range(start, start + directions)):
             outputs, states = (loop or run)(
                 lambda x, states, n=n: step(x, states, inputs.parameters[n], None if mask is None else mask[n]),  # type: ignore[misc]
-                x,
+                x if flags is None else [_zeroed((flags[d] & SKIP).bool(), part) for part in x],
                 [state[n] for state in first],
                 max(1, len(shapes.sequences)),
                 d == 1,
@@ -142,7 +142,7 @@ def run(
         x = steps[t]
         if flags is not None:
             skip, reset = ((flags[t] & bit).bool() for bit in (SKIP, RESET))
-            x, states = tuple(zeroed(skip, part) for part in x), [zeroed(reset, state) for state in states]
+            states = [_zeroed(reset, state) for state in states]
         new = step(x, states)
         if seeds is not None:
             keep = draw(seeds, t) < round(zoneout * 2**noise.BITS)
@@ -152,17 +152,17 @@ def run(
         if flags is None:
             history[t] = states = new
         else:
-            history[t] = [zeroed(skip, state) for state in new[:outputs]]
-            states = [torch.where(_by_row(skip, a), a, b) for a, b in zip(states, new, strict=True)]
+            history[t] = [_zeroed(skip, state) for state in new[:outputs]]
+            states = [torch.where(by_row(skip, a), a, b) for a, b in zip(states, new, strict=True)]
     return [torch.stack([found[k] for found in history]) for k in range(outputs)], states
 
 
-def _by_row(rows: Tensor, like: Tensor) -> Tensor:
+def by_row(rows: Tensor, like: Tensor) -> Tensor:
     return rows.reshape(*rows.shape, *[1] * (like.dim() - rows.dim()))
 
 
-def zeroed(rows: Tensor, tensor: Tensor) -> Tensor:
-    return tensor.masked_fill(_by_row(rows, tensor), 0)
+def _zeroed(rows: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.masked_fill(by_row(rows, tensor), 0)
 
 
 def draw(seeds: Tensor, t: Tensor | int) -> Tensor:

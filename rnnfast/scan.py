@@ -10,7 +10,7 @@ from torch import Tensor
 from rnnfast import engine, internals
 from rnnfast.engine import export, inputs, masks, route
 from rnnfast.engine.plan import Lengths
-from rnnfast.tracing.loop import Loop, UnfusedWarning
+from rnnfast.tracing.loop import Loop, UnfusedWarning, filled
 from rnnfast.tracing.reach import reach
 from rnnfast.tracing.record import Unfusable
 
@@ -63,6 +63,7 @@ def sequences_and_state(
         )
     sequences = [tensor.transpose(0, 1) for tensor in sequences] if batch_first else sequences
     (steps, batch), flags = sequences[0].shape[:2], None
+    states = [t.expand(batch, *t.shape[1:]) if t.shape[:1] == (1,) != (batch,) else t for t in states]
     if any(tensor.shape[:1] != (batch,) for tensor in states):
         raise ValueError(f"state should have {batch} rows, like x, but is {[tuple(tensor.shape) for tensor in states]}")
     if steering := inputs.steering(lengths, mask, reset):
@@ -82,7 +83,7 @@ def sequences_and_state(
         internals.break_graph()  # this function then runs outside the graph, which beats compiling T copies of the step
     if (detour := route.watcher()) or torch.compiler.is_dynamo_compiling() or route.session.reference_only:
         with _unchanging(step) if detour and detour.exported else contextlib.nullcontext():
-            results, last = route.loop("a scan")(flat_step, sequences, states, outputs, flags=flags)
+            results, last = route.loop("a scan")(flat_step, filled(sequences, flags), states, outputs, flags=flags)
         engine.note("the loop in torch, because a tracer, a FLOP counter or a transform is active")
     else:
         results, last = Loop(step, flat_step, sequences, states, outputs, flags).run()

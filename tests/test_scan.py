@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 import warnings
 
 import pytest
@@ -103,18 +104,32 @@ def hooked():
     return module
 
 
+class Tally(nn.Module):
+    calls = 0
+
+    def forward(self, a):
+        Tally.calls += 1
+        return a
+
+
+def out_of_reach():
+    return STASH
+
+
 STASH = []
 UNFUSABLE = {
     "batch_norm": lambda: nn.BatchNorm1d(H),
     "dropout": lambda: nn.Dropout(0.3),
     "random numbers": lambda: Odd(lambda _, a: a + torch.randn(B, H)),
+    "which it draws": lambda: Odd(lambda _, a: -a if random.random() < 0.15 else a),
+    "Python state": Tally,
     "bool": lambda: Odd(lambda _, a: a if (a > 0).all() else -a),
     "item": lambda: Odd(lambda _, a: a * a[0, 0].item()),
     "hook on Identity": hooked,
     "counter or a list": lambda: Odd(counted),
     "such as a counter": lambda: Odd(lambda self, a: self.kept.append(None) or a),
     "second step": lambda: Odd(lambda self, a: a * next(self.hidden)),
-    "keeps after the step": lambda: Odd(lambda _, a: globals()["STASH"].append(a.detach()) or a),
+    "keeps after the step": lambda: Odd(lambda _, a: out_of_reach().append(a.detach()) or a),
     "add in place": lambda: Odd(lambda self, a: a * self.seen.add_(1).clone()),
     "mul in place": lambda: Odd(lambda _, a: (a[:, :].mul_(2), a)[1]),
     "mean with these arguments": lambda: Odd(lambda _, a: a - a.mean(0)),
@@ -134,7 +149,8 @@ def test_what_cannot_be_fused_is_the_loop_with_one_warning(cause, given):
         warnings.simplefilter("always")
         for run, step in zip((rnnfast.scan, loop), steps, strict=True):
             torch.manual_seed(1)
-            STASH.clear()
+            random.seed(1), STASH.clear()
+            Tally.calls = 0
             found.append([results(run, step, *given, list(step.parameters())) for _ in range(2)])
             found[-1] += [step.state_dict(), getattr(step.inner, "calls", 0), len(STASH), torch.rand(1)]
     torch.testing.assert_close(*found, rtol=1e-12, atol=1e-12)
@@ -221,7 +237,7 @@ def test_bad_calls(change, error, cause, given):
 
 
 def test_how_often_a_step_is_called(given):
-    step = Leaky(Odd(lambda _, a: a * 1 + 0 if globals()["STASH"].append(None) is None else a))
+    step = Leaky(Odd(lambda _, a: a * 1 + 0 if out_of_reach().append(None) is None else a))
     del step.inner.hidden
     counts = []
     for step.rate in (0.3, 0.3, 0.4, 0.4):
@@ -240,3 +256,29 @@ def test_a_schedule_that_the_step_cannot_be_seen_to_hold(given):
             with warnings.catch_warnings(action="ignore"):
                 found.append(run(step, *given))
         torch.testing.assert_close(*found)
+
+
+@pytest.mark.filterwarnings("ignore::rnnfast.UnfusedWarning")
+def test_a_step_that_changes_its_input_in_place_does_so_once(given):
+    def step(x, h):
+        return (x.double().div_(4) + h).tanh()
+
+    torch.testing.assert_close(*(run(step, given[0].clone(), given[1]) for run in (rnnfast.scan, loop)))
+
+
+@pytest.mark.filterwarnings("ignore::rnnfast.UnfusedWarning")
+@pytest.mark.parametrize("last", [torch.tanh, torch.sin], ids=["fused", "loop"])
+def test_skipped_steps_give_no_nan_where_the_step_is_undefined_at_zero(last, given):
+    (x, h), linear, lengths = given, nn.Linear(H, H, bias=False, dtype=torch.float64), [T, 4, 2]
+
+    def step(x, h):
+        return last(linear(linear(x) / linear(x).norm(dim=-1, keepdim=True)) + h)
+
+    rows = [loop(step, x[:length, [row]], h[[row]])[0].sum() for row, length in enumerate(lengths)]
+    losses = rnnfast.scan(step, x, h, lengths=lengths)[0].sum(), sum(rows)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, linear.weight) for loss in losses))
+
+
+def test_a_first_state_of_one_row_is_shared(given):
+    step, (x, h) = Leaky(), given
+    assert_like_loop(step, x, h[:1], step.parameters())

@@ -26,7 +26,7 @@ class Link(NamedTuple):
     gain: Part | None = None  # (gates * H,); the norm is over all gates together
     epsilon: float = 1e-5  # of the norm
     heads: int = 1  # a unit reads only the units of its own head. Never for a sequence
-    masked: bool = False  # recurrent dropout's mask multiplies the source
+    masked: bool = False  # recurrent dropout's mask multiplies the source. Never for a sequence
     projects: bool = (
         False  # one gate, P wide rather than H. It is a state's whole update, and that state feeds links only
     )

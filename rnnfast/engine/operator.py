@@ -38,6 +38,7 @@ class Operator:
         x, states, weights = tensors[0], tensors[1:start], list(tensors[start:])
         if axis is not None:
             x, states = x.unsqueeze(axis), [state.unsqueeze(axis) for state in states]
+        states = [state.contiguous() for state in states] if x.is_cuda else states  # cuDNN refuses any other
         states = states or [x.new_zeros(shape) for shape in self._zeros]
         state = states[0] if len(states) == 1 else states
         if problem.outputs:

@@ -35,14 +35,24 @@ def winner(
             if leaves:
                 torch.autograd.grad(output, leaves, output.detach())
 
+        def starts(run: Run) -> bool:
+            try:
+                call(run)
+            except RuntimeError:  # such as a lack of memory, which is no reason to fail a call that ours can run
+                return False
+            return True
+
         def measure() -> bytes:
             times = [timing.seconds for timing in compare.race(calls, SECONDS, tensors[0].device).values()]
             return bytes([times.index(min(times)) if MARGIN * min(times) < times[0] else 0])
 
         calls = {str(place): partial(call, run) for place, run in enumerate(contenders)}
-        for run in contenders:  # also under a stored verdict: a graph's capture may need the loser, and cannot start it
-            call(run)
-        return cache.fetch("cuda", (key, torch.__version__, torch.backends.cudnn.version()), measure)[0]
+        # The caller may be autograd's one thread for this device, which cannot take our backward passes while it waits.
+        with torch.autograd.set_multithreading_enabled(False):
+            # Also under a stored verdict: a graph's capture may need the loser, and could not start it.
+            if not all(map(starts, contenders)):
+                return 0
+            return cache.fetch("cuda", (key, torch.__version__, torch.backends.cudnn.version()), measure)[0]
 
     key = "race", _size_class(problem), *key
     if key not in _verdicts:

@@ -129,4 +129,5 @@ def _whole(piece: Piece, values: Values, hidden: int) -> Tensor:
     if layout in ("blocks", "diagonal"):
         tensor = tensor.flatten(0, 1) if layout == "blocks" else torch.block_diag(*tensor)
     tensor = tensor.T if layout == "columns" else tensor
+    tensor = tensor.expand(hidden, -1) if tensor.shape[0] == 1 else tensor  # one number for the row, in every unit
     return tensor if piece.columns is None else tensor[:, slice(*piece.columns)]

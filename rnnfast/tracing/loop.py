@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import pickle
+import random
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
@@ -57,7 +60,8 @@ class Loop:
 
     def _advance(self, step: Any, end: int | None) -> None:
         part = slice(len(self._done), end)
-        x, flags = [x[part] for x in self._x], None if self._flags is None else self._flags[part]
+        flags = None if self._flags is None else self._flags[part]
+        x = filled(self._x, self._flags, part)
         outputs, self._states = reference.run(step, x, self._states, self._outputs, flags=flags)
         self._done.append(outputs)
 
@@ -66,16 +70,19 @@ class Loop:
         like = self._first[0]
         if any(state.dim() != 2 or state.shape != like.shape or state.dtype != like.dtype for state in self._first):
             raise Unfusable("states that are not all (B, H) of one dtype")
-        before, random = reach(self._step), _random_state(like.device)
+        before = reach(self._step)
         self._advance(self._recorded_step, 1)
         (recording,) = self._recordings
         lowered = _lowered(recording, len(self._x), len(self._first))
-        if not torch.equal(random, _random_state(like.device)):
-            raise Unfusable("random numbers, which it draws at every step")
         if before != reach(self._step):
             raise Unfusable("Python state that it changes, such as a counter or a list")
         if not (before.whole and lowered.repeated == [before.found, recording.numbers]):
+            if route.capturing(like.device) and not lowered.repeated:
+                raise Unfusable("a graph's capture, before which the same call must have run once")
+            generators = _random_state(like.device)
             self._advance(self._recorded_step, RECORDED_STEPS)
+            if generators != _random_state(like.device):
+                raise Unfusable("random numbers, which it draws at every step")
             if not recording.same_as(self._recordings[1]) or before != reach(self._step):
                 raise Unfusable("a second step that does not repeat the first, or code that torch cannot watch")
         if not recording.kept.isdisjoint(lowered.varying):
@@ -99,8 +106,7 @@ class Loop:
 
     def _fused(self, lowered: Lowered) -> list[Tensor]:
         x, flags, count = self._x, self._flags, self._outputs
-        if flags is not None and lowered.in_torch:  # a NaN in a skipped step must not reach torch's gradients
-            x = [reference.zeroed((flags & SKIP).bool(), tensor) for tensor in x]
+        x = filled(x, flags) if lowered.in_torch else x
         sequences, parameters = lowered.gather(self._recordings[0], x, self._first[0])
         tensors = [*sequences, *[state[None] for state in self._first], *parameters]
         if len(set(map(id, tensors))) < len(tensors):  # a tensor that is given twice is slow to recognise
@@ -126,11 +132,26 @@ def cell_and_parameters(step: Any, x: Tensor, states: Sequence[Tensor]) -> tuple
     return lowered.cell, parameters
 
 
-def _random_state(device: torch.device) -> Tensor:
-    state = torch.get_rng_state()
-    if device.type == "cuda" and not route.capturing(device):
-        return torch.cat([state, torch.cuda.get_rng_state(device)])
-    return state
+def filled(x: Sequence[Tensor], flags: Tensor | None, part: slice = slice(None)) -> list[Tensor]:
+    """Some steps of x, with a row that counts in the place of each skipped one.
+
+    A skipped row may hold anything, and a step may be undefined even at zero. Its NaN would reach the gradients.
+    """
+    if flags is None:
+        return [tensor[part] for tensor in x]
+    skip = (flags & SKIP).flatten()
+    place, batch = skip.argmin(0, keepdim=True), flags.shape[1]
+    rows = [tensor.detach()[place // batch, place % batch] for tensor in x]
+    rows = [row.nan_to_num() if row.is_floating_point() else row for row in rows]
+    skipped = skip.view(flags.shape)[part].bool()
+    return [torch.where(reference.by_row(skipped, t), row, t[part]) for t, row in zip(x, rows, strict=True)]
+
+
+def _random_state(device: torch.device) -> list[Any]:
+    """Of torch's, Python's and NumPy's own generators."""
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" and not route.capturing(device) else []
+    torchs = [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpu)]
+    return [*torchs, random.getstate(), pickle.dumps(np.random.get_bit_generator().state)]
 
 
 @functools.cache
@@ -150,6 +171,8 @@ def _lowered(recording: Recording, sequences: int, states: int) -> Lowered:
         if state.shape != tensors[sequences].shape or (state.dtype != tensors[sequences].dtype and not modes[1]):
             raise Unfusable("a state that changes its shape or dtype")
     variable = {k for k in range(len(numbers)) if known and known[0].fixed.get(k) != numbers[k]}
+    if any(tensor.layout != torch.strided for tensor in tensors):
+        raise Unfusable("a sparse tensor")
     lowered = lower(recording, Trace(recording, sequences, states, modes), states, variable)
     if len(_traces) >= _MOST_TRACES:
         _traces.clear()

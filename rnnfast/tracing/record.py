@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -105,8 +106,8 @@ class Recording(TorchFunctionMode):
                 return slot
             self.outside.append(value)
             return self._add(value)
-        if isinstance(value, float):
-            self.numbers.append(value)
+        if isinstance(value, float | np.floating):
+            self.numbers.append(float(value))
             return _number(len(self.numbers) - 1)
         if isinstance(value, tuple | list):
             return (tuple if isinstance(value, tuple) else Listed)(map(self.encode, value))

@@ -25,6 +25,7 @@ _ONLY_SHAPED = {f"{start}_like" for start in ("zeros", "ones", "full")} | {
 _SHAPED_BY_SECOND = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor", "mod")}
 _WRITES = {"__setitem__", "__set__", *_AUGMENTED}
+_SIDE_EFFECTS = ("out", "generator", "max_norm", "scale_grad_by_freq", "sparse", "sparse_grad")  # as keywords
 # In training these update their parameters without saying so.
 _STATISTICS = {"batch_norm", "instance_norm", "native_batch_norm"}
 
@@ -37,6 +38,13 @@ def name_of(call: Call) -> str:
     return name[3:-2] if name in _AUGMENTED else name.strip("_")
 
 
+def _first_by_place(call: Call) -> Call:
+    first = [pair for pair in call.kwargs if pair[0] in ("input", "tensors")]
+    if call.args or not first or call.function is torch.where:
+        return call
+    return call._replace(args=(first[0][1],), kwargs=tuple(pair for pair in call.kwargs if pair is not first[0]))
+
+
 def _in_place(call: Call) -> bool:
     name, keywords = getattr(call.function, "__name__", ""), dict(call.kwargs)
     return name in _WRITES or (name.endswith("_") and not name.endswith("__")) or keywords.get("inplace") is True
@@ -46,7 +54,7 @@ class Trace:
     """Raises `Unfusable` for a step whose meaning is more than its results."""
 
     def __init__(self, recording: Recording, inputs: int, states: int, modes: tuple[bool, bool]) -> None:
-        self.calls = [Call(*fields) for fields in recording.calls]
+        self.calls = [_first_by_place(Call(*fields)) for fields in recording.calls]
         self.depends = [Depends.INPUT] * inputs + [Depends.STATE] * states
         self.depends += [Depends.PARAMETERS] * (len(recording.tensors) - inputs - states)
         self.origins: dict[Slot, Call] = {}
@@ -67,20 +75,20 @@ class Trace:
 
     def _check(self, call: Call, depends: Depends, tensors: Sequence[Tensor], modes: tuple[bool, bool]) -> None:
         name, keywords = name_of(call), dict(call.kwargs)
-        if keywords.get("out") is not None or keywords.get("generator") or keywords.get("max_norm"):
-            raise Unfusable(f"{name}, which writes to something besides its result")
+        if "hook" in name or any(map(keywords.get, _SIDE_EFFECTS)):
+            raise Unfusable(f"{name}, which does more than compute its result")
+        if call.modes != modes:
+            raise Unfusable(f"{name} in a grad or autocast mode of its own, as inside an autograd.Function")
         if _in_place(call):
-            target = next(tensor_slots(call.args))
-            tensor = tensors[target.index]
-            memory = tensor.untyped_storage().data_ptr()
-            shared = any(other is not tensor and other.untyped_storage().data_ptr() == memory for other in tensors)
-            if shared or target not in self.origins or self.depends[target.index] is Depends.PARAMETERS:
-                raise Unfusable(f"{name} in place, on a tensor that is shared or outlives the step")
-        if depends is not Depends.PARAMETERS:
-            if call.results is None:
-                raise Unfusable(f"{name}, which hands a tensor or its values to Python")
-            if call.modes != modes:
-                raise Unfusable(f"{name} in a grad or autocast mode of its own, as inside an autograd.Function")
+            target = tensors[next(tensor_slots(call.args)).index]
+            end = min((slot.index for slot in tensor_slots(call.results)), default=len(tensors))
+            made = {slot.index for slot in self.origins if self.depends[slot.index] is not Depends.PARAMETERS}
+            memory = target.untyped_storage().data_ptr()
+            for k, other in enumerate(tensors[:end]):
+                if other.untyped_storage().data_ptr() == memory and (other is not target or k not in made):
+                    raise Unfusable(f"{name} in place, on a tensor that is shared or outlives the step")
+        if depends is not Depends.PARAMETERS and call.results is None:
+            raise Unfusable(f"{name}, which hands a tensor or its values to Python")
 
     def over_all_steps(self, wanted: Sequence[Slot]) -> Callable[[Recording, Sequence[Tensor]], list[Any]]:
         """A function that gives a recording's tensors, with the `wanted` ones and the inputs covering all steps."""

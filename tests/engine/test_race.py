@@ -174,3 +174,12 @@ def test_benchmark_mode_tries_the_next_plans(track, monkeypatch):
         assert rnnfast.explain(*small()).startswith(TORCH)
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
             assert rnnfast.explain(*small()) == "the next"
+
+
+def test_a_rival_that_cannot_run_loses(track, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(operator.Operator, "run", fail)
+    assert rnnfast.explain(*small()).startswith(OURS)
+    assert not track.stored

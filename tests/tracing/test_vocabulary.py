@@ -41,7 +41,9 @@ UNARY = {
     "sign": lambda a: a.sign() + a,
     "detach": lambda a: a.detach() * a.tanh(),
     "clamp": lambda a: a.clamp(-1, 1) + a.clamp_min(0),
-    "compare": lambda a: ((a > 0) & ~(a >= 1) | (a < -1)).to(a.dtype) * a + (a <= 0).type_as(a) + (a == 0) * a,
+    "compare": lambda a: (
+        ((a > 0) & ~(a >= 1) | (a < -1)).to(a.dtype) * a + (a <= 0).type_as(a) + (a == 0) * (a < 3) * a
+    ),
     "masked_fill": lambda a: a.masked_fill(a != 1, 0.5) + a.where(a > 0, 0.25),
     "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"),
     "softplus": lambda a: F.softplus(a) + F.softplus(a, 2, 3),
@@ -159,6 +161,15 @@ FORMS = {
     "a norm of a sum": lambda m, x, h: gated(m.norm(m.hh(h) + m.ih(x)), h),
     "a norm of the input": lambda m, x, h: gated(m.norm(m.ih(x)) + m.hh(h), h),
     "a mean": lambda m, x, h: gated(m.ih(x), h * (h.square().mean(-1, keepdim=True) + 1).rsqrt()),
+    "a norm by hand": lambda m, x, h: gated(
+        m.ih(x), (h - h.mean(1).unsqueeze(1).expand_as(h)) / h.std(-1, keepdim=True)
+    ),
+    "rms_norm and glu": lambda m, x, h: F.glu(F.rms_norm(m.ih(x) + m.hh(h), (2 * H,), m.norm.weight)),
+    "one gate for the row": lambda m, x, h: gated(m.ih(x), h * F.linear(h, m.square[:1], m.gate.bias).sigmoid()),
+    "added in place, then cut": lambda m, x, h: gated(m.ih(x).add_(m.hh(h)), h),
+    "a vector per head": lambda m, x, h: gated(m.ih(x), (h.view(-1, 4) * m.square[0, :4]).view(B, H)),
+    "a view there and back": lambda m, x, h: gated((m.hh(h).view(B, 2, H) * m.square[:2]).view(B, -1), h),
+    "keywords": lambda m, x, h: gated(torch.cat(tensors=[h, h.where(condition=h > 0, other=-h)], dim=1) + m.ih(x), h),
     "oblong blocks": lambda m, x, h: gated(m.ih(x) + block_linear(h, m.blocks), h),
     "a weight used twice": lambda m, x, h: gated(m.ih(x), (h @ m.square).tanh() @ m.square.T),
     "addmm": lambda m, x, h: gated(torch.addmm(m.ih(x), h, m.hh.weight.t()), h),
