@@ -22,7 +22,7 @@ from rnnfast.compare import Answer
 
 TITLE = "Serving"
 ONE, ALL, BUSY, WHOLE = "one step, one thread", "one step", "one step beside a busy process", "whole sequences"
-HALVES, READING = "our bfloat16 weights", "summing as many bytes"  # yardsticks
+HALVES, READING = "our float16 weights", "summing as many bytes"  # yardsticks
 PEERS = (onnx_runtime.NAME, "OpenVINO", "quantize_dynamic")
 _SPIN = "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: sum(range(100_000))"
 
@@ -72,7 +72,7 @@ class ServingCase(NamedTuple):
         if self.mode == ONE:
             contenders[READING] = Contender(Ran("torch"), torch.ones(frozen._block.nbytes // 4).sum, traced=False)
         if self.mode == ALL and self.weights == "float32":
-            contenders[HALVES] = Contender(Ran(""), served(rnnfast.freeze(model.layer, "bfloat16")), traced=False)
+            contenders[HALVES] = Contender(Ran(""), served(rnnfast.freeze(model.layer, "float16")), traced=False)
         libraries = {}
         if self.weights == "float32" or self.cell == "LSTM":  # it has no int8 GRU
             libraries[onnx_runtime.NAME] = lambda: contender(*servers.in_onnx_runtime(model.onnx(), x))
@@ -156,6 +156,6 @@ def summary(rows: Sequence[Row]) -> str:
         [
             tables.markdown(header, means),
             "One step in µs, as the median / the 99th percentile:",
-            tables.markdown(["Weights", "Layer", *times, "With bfloat16", "Of one thread's bandwidth"], steps),
+            tables.markdown(["Weights", "Layer", *times, "With float16", "Of one thread's bandwidth"], steps),
         ]
     )

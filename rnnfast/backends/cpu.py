@@ -4,7 +4,8 @@ import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from torch import Tensor
 from rnnfast.backends import Backward, Forward, Unsupported
 from rnnfast.internals import LIBRARY, empty_cpu
 from rnnfast_kernels.cpu.codegen import host
+from rnnfast_kernels.cpu.plan.launch import Launcher
+from rnnfast_kernels.cpu.plan.punctual import Punctual
 from rnnfast_kernels.cpu.plan.stack import Stack
 from rnnfast_kernels.cpu.runtime.threads import Pool
 from rnnfast_kernels.problem import Problem, Strides, Wanted
@@ -21,6 +24,7 @@ _library = ctypes.CDLL(LIBRARY)
 pool = Pool(ctypes.cast(_library.torch_parallel_for, ctypes.c_void_p).value or 0)
 
 _LARGE_BYTES = 4 << 20
+_BRIEF_STEPS = 16  # in a longer call, a team soon sheds a member that is late
 _address = Tensor.data_ptr
 
 
@@ -40,7 +44,9 @@ class CpuProgram:
 
     def __init__(self, problem: Problem, threads: int) -> None:
         self._problem, self._stack = problem, Stack(problem, threads, pool)
-        self._forward = functools.lru_cache(8)(self._stack.forward)
+        brief = problem.frozen and problem.steps <= _BRIEF_STEPS
+        self._alone = Stack(problem, 1, pool) if brief and self._stack.threaded else None
+        self._forward = functools.lru_cache(8)(self._launcher)
         self._backward = functools.lru_cache(8)(self._stack.backward)
         output_bytes = 4 * problem.steps * problem.batch * problem.directions * problem.hidden
         self._large = sys.platform == "linux" and max(self._stack.tape_bytes, output_bytes) > _LARGE_BYTES
@@ -56,6 +62,16 @@ class CpuProgram:
         workers = ", then ".join(dict.fromkeys(splits))
         frozen = f", frozen {problem.frozen} weights" * bool(problem.frozen)
         return f"CPU kernel: {problem.dtype} in {8 * host.VECTOR_BYTES}-bit vectors{frozen}, {workers}"
+
+    def _launcher(self, strides: Sequence[Strides]) -> Launcher:
+        launch = self._stack.forward(strides)
+        return Punctual(self._alone.forward(strides), launch).launch if self._alone else launch
+
+    def bound(self, strides: Sequence[Strides], tensors: Sequence[Tensor]) -> Callable[[], None]:
+        """Inference on these inputs and outputs, whose memory must stay where it is."""
+        call: Any = functools.partial(self._forward(tuple(strides)), 0, *map(_address, tensors))
+        call.tensors = tensors  # which keeps them alive
+        return call
 
     def forward(self, strides: Sequence[Strides]) -> Forward:
         launch, large = self._forward(tuple(strides)), self._large

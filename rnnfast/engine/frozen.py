@@ -76,6 +76,6 @@ def bind(
     for tensors, wanted in zip((given, results), expected, strict=True):
         tensors[0] = tensors[0].transpose(0, 1) if form == "BT" else tensors[0].view(layout)
         gate.check(wanted, tensors, CPU)
-    program = next(backends.load("cpu").programs(problem, CPU, threads))
-    passed, launch = gate.Gate(expected[0], CPU, lambda *strides: program.forward(strides))(given)
-    return functools.partial(launch, passed, results)
+    passed, strides = gate.Gate(expected[0], CPU, lambda *strides: strides)(given)
+    program: Any = next(backends.load("cpu").programs(problem, CPU, threads))
+    return program.bound(strides, [*passed, *results])

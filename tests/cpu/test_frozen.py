@@ -10,8 +10,9 @@ from torch import nn
 
 import rnnfast
 from rnnfast import zoo
+from rnnfast.backends import cpu
 from rnnfast.compare import TOLERANCES
-from rnnfast_kernels.cpu.plan import packing
+from rnnfast_kernels.cpu.plan import packing, punctual
 from rnnfast_kernels.cpu.plan.partition import Partition, largest_team
 from tests.compare import assert_close
 from tests.cpu.test_machines import finish, start, x86
@@ -64,6 +65,42 @@ def test_any_division_gives_the_same_on_fenced_memory(seed, fences, force):
     frozen._block = fences.copy(frozen._block)
     actual = frozen(fences.copy(x), lengths=lengths)[0]
     assert_close("the output", actual, expected, 0 if weights == "int8" else TOLERANCES[torch.float32])
+
+
+@pytest.mark.parametrize("batch", [1, 2, 5, 7, 16, 200])
+def test_the_bits_of_a_frame_do_not_depend_on_the_threads(batch, threads, monkeypatch):
+    """For they come and go with the machine's load."""
+    monkeypatch.setattr(cpu, "_BRIEF_STEPS", 0)
+    frozen, x = rnnfast.freeze(nn.GRU(300, 264)), torch.randn(2, batch, 300)
+    threads(1)
+    alone = frozen(x)[0]
+    threads(2)
+    assert torch.equal(frozen(x)[0], alone)
+
+
+def test_threads_are_used_only_while_they_are_quicker(monkeypatch):
+    clock, used, threaded = [0.0], [], [0.0]
+
+    def calls(count, seconds):
+        used.clear()
+        threaded[0] = seconds
+        for _ in range(count):
+            launch()
+        return sum(used) / count
+
+    def run(shared):
+        used.append(shared)
+        clock[0] += threaded[0] if shared else 100e-6
+
+    monkeypatch.setattr(punctual, "perf_counter", lambda: clock[0])
+    launch = punctual.Punctual(lambda: run(False), lambda: run(True)).launch
+    assert calls(2000, 60e-6) > 0.99
+    assert calls(1, 1e-3) == calls(100, 60e-6) == 1  # one hiccup is forgiven
+    assert calls(20_000, 4e-3) < 0.001  # another process has the core
+    assert calls(40_000, 60e-6) > 0.5
+    calls(1, 3600)  # the process was suspended
+    assert calls(40_000, 60e-6) > 0.4
+    assert calls(40_000, 130e-6) < 0.03  # waking a thread costs more than it saves
 
 
 @pytest.mark.skipif(not torch.backends.quantized.supported_engines, reason="torch has no quantised kernels here")

@@ -1,4 +1,4 @@
-"""The arithmetic of a register tile for weights in 16 or 8 bits, and what quantising a row needs.
+"""The arithmetic of a register tile for each format of frozen weights, and what quantising a row needs.
 
 In int8 a 32-bit lane holds four consecutive terms of a sum. Every processor computes the very same integers, given that
 no pair of weights exceeds `PAIR_LIMIT`: AVX2 adds each pair of products in 16 bits, and would saturate.
@@ -12,12 +12,13 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from . import compiler
-from .host import ENABLED, VECTOR_BYTES, X86
-from .tiles import Terms
-from .vector import I32, I64, Emitter, RowsType, VectorType, primitive
+from .host import ENABLED, LINE_BYTES, VECTOR_BYTES, X86
+from .tiles import PANEL, Terms
+from .vector import I32, I64, Emitter, RowsType, VectorType, prefetch, primitive
 
 PAIR_LIMIT = 128  # on |a + b|, so that 255 * a + 255 * b fits
 LOWEST = 0 if X86 else -128  # of a row's 256 levels. x86 multiplies unsigned bytes by signed ones, and ARM two signed
+AHEAD = 4096  # bytes. Fetching weights this early saves a fifth of a step once they overflow the last cache
 ROUNDING = 1.5 * 2**23  # adding this leaves a float32's nearest integer in its low bits
 
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
@@ -42,26 +43,44 @@ def dot_instruction() -> str:
     return "vpdpbusd" if vnni in ENABLED else "vpmaddubsw" if plain in ENABLED else ""
 
 
-class BFloat16(Terms):
-    def right(self, b: Any, k: Any, vector: int) -> Any:
-        return self.e.bitcast(self.e.shl(self.e.zext(self._halves(b, k, vector), _SUMS), _SUMS(16)), self.e.type)
+class Float32(Terms):
+    lane_bytes = 4
 
-    def _halves(self, b: Any, k: Any, vector: int) -> Any:
+    def ways(self, rows: int, vectors: int) -> int:
+        """Those of a whole panel, so that a sum's order does not depend on where a team divides the units."""
+        return super().ways(rows, PANEL)
+
+    def right(self, b: Any, k: Any, vector: int) -> Any:
+        e, start = self.e, vector * self.e.lanes * self.lane_bytes
+        if self.lane_bytes == 4 and start % LINE_BYTES == 0:  # with 16 bits it would cost more than it saves
+            prefetch(e, b, k, I64((start + AHEAD) // 4))
+        bits = ir.VectorType(ir.IntType(8 * self.lane_bytes), e.lanes)
+        return self.widened(e.read(e.pointer(b, k, I64(start // 4)), of=bits))
+
+    def widened(self, bits: Any) -> Any:
+        return self.e.bitcast(bits, self.e.type)
+
+
+class BFloat16(Float32):
+    lane_bytes = 2
+
+    def widened(self, bits: Any) -> Any:
+        return super().widened(self.e.shl(self.e.zext(bits, _SUMS), _SUMS(16)))
+
+
+class Float16(Float32):
+    lane_bytes = 2
+
+    def widened(self, bits: Any) -> Any:
         e = self.e
-        return e.read(e.pointer(b, k, I64(vector * e.lanes // 2)), of=ir.VectorType(_I16, e.lanes))
-
-
-class Float16(BFloat16):
-    def right(self, b: Any, k: Any, vector: int) -> Any:
-        e, halves = self.e, self._halves(b, k, vector)
         if not X86 or ENABLED & {"+f16c", "+avx512f"}:
-            return e.fpext(e.bitcast(halves, ir.VectorType(ir.HalfType(), e.lanes)), e.type)
+            return e.fpext(e.bitcast(bits, ir.VectorType(ir.HalfType(), e.lanes)), e.type)
         # Here LLVM would call a library that is not loaded. The weights are finite, so this will do instead.
-        bits = e.and_(e.shl(e.sext(halves, _SUMS), _SUMS(13)), _SUMS(~0x70000000))
+        bits = e.and_(e.shl(e.sext(bits, _SUMS), _SUMS(13)), _SUMS(~0x70000000))
         return e.fmul(e.bitcast(bits, e.type), e.type(2.0**112))
 
 
-class Int8(Terms):
+class Int8(Float32):
     """A tile takes three more arguments: its rows' step and zero, its columns' scales, and their sums of weights."""
 
     @classmethod
@@ -108,7 +127,7 @@ class Int8(Terms):
 
 
 _AVX2 = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-TERMS: dict[str, type[Terms]] = {"float32": Terms, "float16": Float16, "bfloat16": BFloat16, "int8": Int8}
+TERMS: dict[str, type[Float32]] = {"float32": Float32, "float16": Float16, "bfloat16": BFloat16, "int8": Int8}
 
 
 @primitive(VectorType)

@@ -23,7 +23,7 @@ tile_rows = inline(_tile_rows)
 
 
 class Terms:
-    """The arithmetic of a tile. `narrow` has that of weights in fewer bits, which may take `more` arguments."""
+    """The arithmetic of a tile. `narrow` has that of frozen weights, which may take `more` arguments."""
 
     def __init__(self, e: Emitter, *more: Any) -> None:
         self.e, self.more = e, more
@@ -32,6 +32,10 @@ class Terms:
     def spare(cls) -> int:
         """The registers that it needs for itself."""
         return 0
+
+    def ways(self, rows: int, vectors: int) -> int:
+        """A small tile splits the depth to have enough chains."""
+        return max(1, min(4, CHAINS // (rows * vectors)))
 
     def right(self, b: Any, k: Any, vector: int) -> Any:
         return self.e.read(self.e.pointer(b, k, I64(vector * self.e.lanes)))
@@ -50,7 +54,7 @@ def product_tile_of(kind: type[Terms], transposed: bool = False) -> Callable[...
     def shape(terms: Terms, rows: int, vectors: int, a: Any, b: Any, start: Any, out: Any, depth: Any) -> None:
         e = terms.e
         places = [(I64(r), I64(v * e.lanes)) for r in range(rows) for v in range(vectors)]
-        ways = max(1, min(4, CHAINS // len(places)))  # a small tile splits the depth to have enough chains
+        ways = terms.ways(rows, vectors)
         sums = [[cgutils.alloca_once_value(e.builder, e.zero) for _ in places] for _ in range(ways)]
 
         def add_outer_product(k: Any, into: list[Any]) -> None:

@@ -22,6 +22,7 @@ SPIN = 50
 BLOCK_ROWS = 96  # enough to reuse each weight, few enough that a step's rows stay in cache
 CHUNK_ROWS = 192
 UNPACKED_ROWS = 3
+FROZEN_GROUP_ROWS = 3  # a tile of fewer rows sums in another order, and the result would depend on the threads
 COPY_BYTES = 4 * L2_BYTES  # of weights per thread. Each group packs its own, and many copies would stream from memory.
 
 
@@ -43,6 +44,8 @@ def partition(problem: Problem, threads: int) -> Partition:
     weight_bytes = max(1, VECTOR_BYTES * work.blocks * (work.recurrent + work.inputs))
     largest = min(each, -(-(problem.projection or problem.hidden) // _lanes(problem)), largest_team(problem))
     most_groups = min(problem.batch, max(2, each * COPY_BYTES // weight_bytes))
+    if problem.frozen:  # groups share its weights
+        most_groups = max(1, problem.batch // FROZEN_GROUP_ROWS)
     divisions = [(1, 1)] + [(min(each // size, most_groups), size) for size in range(1, largest + 1)]
     groups, size = min(divisions, key=lambda division: cycles(problem, *division) + FORK * (division != (1, 1)))
     threaded = groups * size > 1 or (min(threads, problem.directions) > 1 and cycles(problem, 1, 1) > FORK)
@@ -69,7 +72,7 @@ def cycles(problem: Problem, groups: int, size: int) -> float:
     if size > 1:
         step += work.meetings * (BARRIER + SHARED_VECTOR * rows * unit_blocks * (size - 1))
     packing = PACK_VECTOR * (recurrent + inputs) * (groups > 1 or problem.steps * rows > UNPACKED_ROWS)
-    return problem.steps * step + packing
+    return problem.steps * step + packing * (not problem.frozen)
 
 
 def patience(problem: Problem, division: Partition) -> int:

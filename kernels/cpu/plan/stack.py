@@ -60,6 +60,10 @@ class Stack:
         self._outputs = problem.named_outputs(itertools.islice(words, problem.outputs + problem.cell.states))
         self._words = self._outputs.states[-1] + 1
 
+    @property
+    def threaded(self) -> bool:
+        return any(layer.partition.threaded for layer in self.layers)
+
     def forward(self, strides: Sequence[Strides]) -> Launcher:
         """The launcher takes the addresses of the tape, the inputs and the outputs."""
         problem = self.problem

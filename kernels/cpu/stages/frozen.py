@@ -11,7 +11,7 @@ from ..codegen.narrow import LOWEST, ROUNDING, TERMS, bytes_on, larger, largest,
 from ..codegen.tiles import PANEL, product_tile_of
 from ..codegen.vector import Rows, element, lanes_of, prefetch, reshaped, set_element, shifted, total, zero_of
 from . import blocks
-from .products import DEPTH_BLOCK, tile_height
+from .products import tile_height
 
 FACTORS = 2  # numbers in front of a quantised row's bytes
 SMALLEST_STEP = 1e-30  # whose reciprocal is finite
@@ -44,7 +44,7 @@ def quantise(share: Share, source: Rows, out: Rows, width: int) -> None:
 def multiply(weights: str) -> compiler.Kernel:
     """The stage for one format of weights."""
     tile, spare, integers = product_tile_of(TERMS[weights]), TERMS[weights].spare(), weights == "int8"
-    narrower = 2 if weights.endswith("16") else 1
+    lane_bytes = TERMS[weights].lane_bytes
 
     def stage(
         share: Share,
@@ -60,32 +60,29 @@ def multiply(weights: str) -> compiler.Kernel:
         heads: int,
     ) -> None:
         """out = source @ packed + bias. For int8 the source is quantised, and a lane takes four of its elements."""
-        lanes = lanes_of(out)
-        length, across = (depth + 3) // 4 if integers else depth, lanes // narrower
-        block, panels = length if integers else DEPTH_BLOCK, ((units + lanes - 1) // lanes * gates + PANEL - 1) // PANEL
+        lanes, length = lanes_of(out), (depth + 3) // 4 if integers else depth
+        across, panels = lanes * lane_bytes // 4, ((units + lanes - 1) // lanes * gates + PANEL - 1) // PANEL
+        if share.team > 1 and not integers:  # as in `products.multiply`
+            for r in range(share.rows):
+                for column in range(0, heads * depth, lanes):
+                    prefetch(source, r, column)
         for head in range(heads):
             origin, first, last = blocks(share, units, lanes, head, heads)
             first, last = (first - origin) * gates, (last - origin) * gates
             own = bytes_on(source, 4 * FACTORS + head * depth) if integers else shifted(source, 0, head * depth)
-            for k in range(0, length if first < last else 0, block):
-                if share.team > 1 and not integers:  # as in `products.multiply`
-                    for r in range(share.rows):
-                        for column in range(k, min(k + block, length), lanes):
-                            prefetch(own, r, column)
-                low, high = first // PANEL, (last - 1) // PANEL
-                for turn in range(high - low + 1):
-                    # To and fro: what the last step read last is what the second-level cache still holds.
-                    number = high - turn if share.t & 1 else low + turn
-                    vector = max(first, number * PANEL)
-                    vectors, column = min(last, (number + 1) * PANEL) - vector, (origin * gates + vector) * lanes
-                    start = ((head * panels + number) * length + k) * PANEL + vector % PANEL
-                    panel, r = reshaped(shifted(packed, 0, start * across), PANEL * across), 0
-                    while r < share.rows:
-                        rows, result = tile_height(share.rows - r, vectors, spare), shifted(out, r, column)
-                        more = shifted(source, r, 0), shifted(scales, 0, column), shifted(sums, 0, column)
-                        addend = result if k else shifted(bias, 0, column)
-                        tile(shifted(own, r, k), panel, addend, result, rows, vectors, min(block, length - k), *more)
-                        r += rows
+            low, high = first // PANEL, (last - 1) // PANEL
+            for turn in range(high - low + 1 if first < last else 0):
+                # To and fro: what the last step read last is what the second-level cache still holds.
+                number = high - turn if share.t & 1 else low + turn
+                vector, r = max(first, number * PANEL), 0
+                vectors, column = min(last, (number + 1) * PANEL) - vector, (origin * gates + vector) * lanes
+                start = (head * panels + number) * length * PANEL + vector % PANEL
+                panel = reshaped(shifted(packed, 0, start * across), PANEL * across)
+                while r < share.rows:
+                    rows, addend = tile_height(share.rows - r, PANEL, spare), shifted(bias, 0, column)
+                    more = shifted(source, r, 0), shifted(scales, 0, column), shifted(sums, 0, column)
+                    tile(shifted(own, r, 0), panel, addend, shifted(out, r, column), rows, vectors, length, *more)
+                    r += rows
 
     stage.__name__ = stage.__qualname__ = f"multiply_{weights}"  # which names it in the cache
     return stage
