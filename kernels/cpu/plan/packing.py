@@ -170,9 +170,13 @@ def _rounded(weight: np.ndarray, weights: str, name: str) -> Mapping[Role, np.nd
 def quantise(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Levels, and a scale per row: the finest at which each weight fits a byte and each pair is within its limit.
 
-    Rounding a pair adds at most one to its sum, and a pair of opposite signs cannot exceed 255 * 127.
+    A row's rounding leans so as to keep its sum, since errors that share a sign add up on inputs that do. A pair's sum
+    then grows by less than two, and a pair of opposite signs cannot exceed 255 * 127.
     """
     pairs = np.add.reduceat(weight, np.arange(0, weight.shape[1], 2), axis=1)
     scales = np.maximum(np.abs(weight).max(axis=1) / 127, np.abs(pairs).max(axis=1) / (PAIR_LIMIT - 1))
     scales = np.maximum(scales, np.finfo(np.float32).smallest_normal)
-    return np.rint(weight / scales[:, None]).astype(np.int8), scales
+    exact, lean = weight / scales[:, None], np.zeros((len(weight), 1), np.float32)
+    for _ in range(3):
+        lean = np.clip(lean + (exact - np.rint(exact + lean)).mean(axis=1, keepdims=True), -0.25, 0.25)
+    return np.rint(exact + lean).astype(np.int8), scales
