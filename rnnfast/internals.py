@@ -151,6 +151,11 @@ def break_graph() -> None:
     torch._dynamo.graph_break()
 
 
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The module's own tables of what runs before its `forward`, and after."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def has_hooks(module: nn.Module) -> bool:
     own, shared = module, nn.modules.module
     return bool(

@@ -64,8 +64,8 @@ def prepare(settings: Settings, extras: Extras, given: int, tensors: list[Tensor
 
 def bind(
     stack: Stack, form: str, x: Tensor, states: Sequence[Tensor], block: Tensor, y: Tensor, threads: int
-) -> Callable[[], object]:
-    """A call on these very tensors, which advances the states in place. Nobody else may hold them.
+) -> tuple[Callable[[], object], str]:
+    """A call on these very tensors, which advances the states in place, and its description. Nobody else may hold them.
 
     They pass the gate once, here, which is most of what makes a stream's step quicker than a layer's.
     """
@@ -76,6 +76,8 @@ def bind(
     for tensors, wanted in zip((given, results), expected, strict=True):
         tensors[0] = tensors[0].transpose(0, 1) if form == "BT" else tensors[0].view(layout)
         gate.check(wanted, tensors, CPU)
+    if not all(tensor.is_contiguous() for tensor in results):
+        raise RuntimeError("a stream's output and states should be dense")
     passed, strides = gate.Gate(expected[0], CPU, lambda *strides: strides)(given)
     program: Any = next(backends.load("cpu").programs(problem, CPU, threads))
-    return program.bound(strides, [*passed, *results])
+    return program.bound(strides, [*passed, *results]), program.description

@@ -9,6 +9,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from rnnfast import internals
 from rnnfast.serve.layers import FREEZABLE, Frozen, freeze_in_place
 from rnnfast.serve.stream import Stream
 from rnnfast.swap import accelerate
@@ -35,8 +36,10 @@ def freeze(model: nn.Module, weights: str = "float32") -> Any:
     # Hooks such as `weight_norm`'s leave results of the last call behind, which torch refuses to copy.
     kept = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
     model = copy.deepcopy(model, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
-    model = accelerate(model).eval().requires_grad_(False)
-    model.zero_grad()
+    model.eval().requires_grad_(False).zero_grad()
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            accelerate(module)
 
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, FREEZABLE)]
     if not layers:
@@ -52,10 +55,11 @@ def freeze(model: nn.Module, weights: str = "float32") -> Any:
 
 def _settle(layer: nn.Module) -> None:
     """Gives each weight that is computed from others the value that it has now."""
-    for key, hook in list(layer._forward_pre_hooks.items()):
+    hooks, _ = internals.forward_hooks(layer)
+    for key, hook in list(hooks.items()):
         if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod):
             hook.remove(layer)
-            del layer._forward_pre_hooks[key]
+            del hooks[key]
     if parametrize.is_parametrized(layer):  # torch's way to undo this would edit a class that the original shares
         values = {name: getattr(layer, name) for name in layer.parametrizations}  # type: ignore[union-attr]
         layer.__class__ = parametrize.type_before_parametrizations(layer)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch.nn.utils.rnn import PackedSequence
 
 from rnnfast import engine, internals, swap, zoo
 from rnnfast.backends import BACKENDS
@@ -17,7 +17,7 @@ from rnnfast.engine.autograd import specs
 from rnnfast.engine.inputs import Extras, Settings
 from rnnfast.layers import Recurrent
 from rnnfast.module import DEFAULTS, Fused
-from rnnfast.serve.stream import Stream
+from rnnfast.serve.stream import Stream, members
 from rnnfast.tracing.loop import cell_and_parameters
 from rnnfast.tracing.record import Unfusable
 from rnnfast_kernels.cell.builtin import builtin
@@ -42,13 +42,15 @@ class Frozen(nn.Module):
             raise ValueError("a bidirectional layer cannot stream: each of its outputs depends on later frames")
         if not type(self).forward.__module__.startswith("rnnfast."):
             raise ValueError(f"a stream would leave out the forward method of {type(self).__bases__[0].__name__}")
+        if any(internals.forward_hooks(self)):
+            raise ValueError("a stream would leave out this layer's forward hooks")
         return Stream(self, batch)
 
     @internals.whole_or_eager
     def _call(self, ordinary: Callable[[], Any], input: Any, hx: Any, *steering: Any) -> Any:
         if self._block is None:
-            given = [value for value in pytree.tree_leaves((input, hx)) if isinstance(value, Tensor)]
-            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
+            given = input.data if isinstance(input, PackedSequence) else input, *members(hx)
+            if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in given):
                 raise RuntimeError(frozen.NO_GRADIENTS)
             return ordinary()
         if torch.compiler.is_dynamo_compiling():
@@ -193,8 +195,8 @@ def freeze_in_place(layer: Any, weights: str) -> None:
     like = next(layer.parameters())
     layer.__class__ = _frozen_class(layer.__class__)
     layer.weights = weights
-    if not like.is_floating_point():
-        raise ValueError(f"its weights are {like.dtype}")
+    if not like.is_floating_point() or like.is_meta:
+        raise ValueError(f"its weights are {like.dtype} on {like.device}")
     if like.device.type not in BACKENDS or not BACKENDS[like.device.type].freezes:
         _round(layer, weights, like.device)
         return
@@ -219,9 +221,11 @@ def _round(layer: nn.Module, weights: str, device: torch.device) -> None:
     """Gives the matrices of a layer that stays unpacked the values that they would have on a CPU."""
     if weights == "int8":
         raise ValueError(f"int8 weights run only on a CPU, but it is on {device}")
-    for parameter in layer.parameters():
-        if parameter.dim() > 1:
+    for name, parameter in layer.named_parameters(recurse=isinstance(layer, zoo.Layer)):
+        if parameter.dim() > 1 and weights != "float32":
             parameter.data = parameter.to(getattr(torch, weights)).to(parameter.dtype)
+            if not parameter.isfinite().all():
+                raise ValueError(f"{weights} cannot hold {name}")
     if isinstance(layer, nn.RNNBase):
         layer.flatten_parameters()
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rnnfast import backends, internals
 from rnnfast.engine import frozen
+from rnnfast.engine.route import note, session
 
 Frames = TypeVar("Frames", Tensor, np.ndarray)
 
@@ -25,6 +26,7 @@ class _Bound(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     run: Callable[[], object]
+    description: str = "nothing, since there are no frames"
 
 
 class Stream:
@@ -78,9 +80,11 @@ class Stream:
     def _on_buffers(self, frames: np.ndarray) -> np.ndarray:
         key = frames.shape, self._conditions(False)  # type: ignore[misc]
         with self._lock:
-            x, y, run = self._bound.get(key) or self._bind(*key)
+            x, y, run, description = self._bound.get(key) or self._bind(*key)
             x[...] = frames
             run()
+            if session.log is not None:
+                note(description)
             return y.copy()
 
     def _bind(self, shape: tuple[int, ...], threads: Any) -> _Bound:
@@ -91,7 +95,7 @@ class Stream:
         if not x.size:
             return _Bound(x, y, lambda: None)
         tensors = torch.from_numpy(x), self._states, layer._block, torch.from_numpy(y)
-        bound = _Bound(x, y, frozen.bind(layer._frozen.equations, form, *tensors, threads))
+        bound = _Bound(x, y, *frozen.bind(layer._frozen.equations, form, *tensors, threads))
         if x.nbytes + y.nbytes <= _KEPT_BYTES:
             if len(self._bound) >= _KEPT_SHAPES:
                 self._bound.clear()
@@ -108,11 +112,11 @@ class Stream:
             if self._one_step:
                 for frame in x:
                     state = layer.forward(frame, state)
-                    outputs.append(_members(state)[0][None])
+                    outputs.append(members(state)[0][None])
             elif len(x):
                 y, state = layer.forward(x.transpose(0, 1) if self._batch_first else x, state)
                 outputs.append(y.transpose(0, 1) if self._batch_first else y)
-            for kept, new in zip(self._states, _members(state), strict=True):
+            for kept, new in zip(self._states, members(state), strict=True):
                 kept.copy_(new)
         y = torch.cat(outputs).to(frames)
         return y.transpose(0, 1) if form == "BT" else y.view(*frames.shape[:-1], y.shape[2])
@@ -141,7 +145,7 @@ class Stream:
 
     @state.setter
     def state(self, value: Any) -> None:
-        given, kept = [torch.as_tensor(member) for member in _members(value)], _members(self._shaped(self._states))
+        given, kept = [torch.as_tensor(member) for member in members(value)], members(self._shaped(self._states))
         if [member.shape for member in given] != [member.shape for member in kept]:
             expected, got = (" and ".join(str(tuple(member.shape)) for member in side) for side in (kept, given))
             raise ValueError(f"the state should have shape {expected}, but has {got}")
@@ -165,5 +169,6 @@ class Stream:
         self.state = state
 
 
-def _members(state: Any) -> Sequence[Any]:
+def members(state: Any) -> Sequence[Any]:
+    """Of a state, which is one tensor or several."""
     return state if isinstance(state, tuple | list) else [state]

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import rnnfast
+from benchmarks.harness import tables
 from benchmarks.harness.measure import measure, torch_dtype
 from benchmarks.harness.results import OURS
-from benchmarks.suites import SUITES, forecaster, grids, layers, options, steps, variants, workload
+from benchmarks.suites import SUITES, forecaster, grids, layers, options, serving, steps, variants, workload
 from benchmarks.suites.grids import Shape
 from benchmarks.suites.loop import NEED_NO_LOOP, python_loop
 from rnnfast import engine
@@ -56,6 +57,22 @@ def test_each_variant_can_be_measured(name):
 def test_one_step_of_a_stack_can_be_measured_in_each_layout(layout):
     case = next(case for case in steps.cases("cpu") if case.layout == layout and case.layer.shape.layers == 3)
     assert list(measure(case, seconds=1e-6).entries) == [OURS, "torch"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "cell", "mode", "peers"),
+    [
+        ("float32", "LSTM", serving.ONE, ["ONNX Runtime", "OpenVINO"]),
+        ("float32", "GRU", serving.WHOLE, ["ONNX Runtime", "OpenVINO"]),
+        ("int8", "LSTM", serving.BUSY, ["ONNX Runtime", "quantize_dynamic"]),
+    ],
+)
+def test_the_serving_peers_carry_their_state_and_agree(weights, cell, mode, peers):
+    shape, threads = Shape(3 if mode == serving.WHOLE else 1, 2, 24, 32, layers=2), torch.get_num_threads()
+    row = measure(serving.ServingCase(weights, mode, shape, cell), seconds=1e-6)
+    assert [name for name, entry in row.entries.items() if entry.error is not None] == [OURS, *peers]
+    assert tables.times(min(map(row.speedup, peers))) in serving.summary([row])
+    assert torch.get_num_threads() == threads
 
 
 def test_a_plain_cpu_row_has_onnx_runtime_a_rate_and_memory():

@@ -126,6 +126,8 @@ def test_a_model_keeps_its_subclasses_hooks_and_ties_and_the_original_is_untouch
     assert rnnfast.explain(frozen, x).count("frozen") >= 2
     with pytest.raises(ValueError, match="leave out the forward method of Doubling"):
         frozen.own.stream()
+    with pytest.raises(ValueError, match="leave out this layer's forward hooks"):
+        frozen.first.stream()
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -203,6 +205,7 @@ def test_an_empty_batch_and_inference_mode():
     assert [t.shape for t in tensors(frozen(torch.randn(5, 0, 13)))] == [(5, 0, 37), (1, 0, 37), (1, 0, 37)]
     stream.reset()
     assert stream(torch.randn(13)).shape == (37,)
+    assert "frozen float32 weights" in rnnfast.explain(stream, torch.randn(13))
 
 
 def test_torch_compile_runs_it_outside_the_graph():
