@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnfast import engine, internals, swap, zoo
@@ -48,6 +49,8 @@ class Frozen(nn.Module):
 
     @internals.whole_or_eager
     def _call(self, ordinary: Callable[[], Any], input: Any, hx: Any, *steering: Any) -> Any:
+        if isinstance(input, Proxy):
+            return ordinary()  # which records one node for torch.fx
         if self._block is None:
             given = input.data if isinstance(input, PackedSequence) else input, *members(hx)
             if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in given):

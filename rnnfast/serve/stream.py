@@ -71,6 +71,8 @@ class Stream:
             raise TypeError(f"frames should be a floating-point tensor or NumPy array, but got {got}")
         if frames.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(frozen.NO_GRADIENTS)
+        if torch.jit.is_tracing():
+            raise RuntimeError("a trace cannot hold a stream's state: trace the layer that it was made from")
         if not self._packed:
             return self._on_device(frames)
         if frames.dtype is torch.float32 and frames.is_cpu:

@@ -208,10 +208,11 @@ def test_an_empty_batch_and_inference_mode():
     assert "frozen float32 weights" in rnnfast.explain(stream, torch.randn(13))
 
 
-def test_torch_compile_runs_it_outside_the_graph():
+def test_torch_compile_and_fx_leave_it_whole():
     frozen, x = rnnfast.freeze(nn.GRU(13, 37)), torch.randn(6, 1, 13)
     stream, expected = frozen.stream(), frozen(x)[0]
     torch.testing.assert_close(torch.compile(lambda x: frozen(x)[0] + stream(x), backend="eager")(x), 2 * expected)
+    torch.testing.assert_close(torch.fx.symbolic_trace(nn.Sequential(frozen))(x)[0], expected)
 
 
 def too_large():

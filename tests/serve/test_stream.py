@@ -125,6 +125,7 @@ def test_streams_of_one_layer_on_many_threads():
         (lambda s: s(np.zeros((2, 13), np.int16)), TypeError, "ndarray of int16"),
         (lambda s: s([[0.0] * 13] * 2), TypeError, "but got list"),
         (lambda s: s(torch.zeros(2, 13, requires_grad=True)), RuntimeError, "no gradients"),
+        (lambda s: torch.jit.trace(lambda x: s(x), torch.zeros(2, 13)), RuntimeError, "cannot hold a stream's state"),
         (lambda s: s.reset([0, 2]), IndexError, "out of bounds"),
         (lambda s: setattr(s, "state", torch.zeros(2, 2, 37)), ValueError, r"\(2, 2, 37\) and \(2, 2, 37\)"),
         (lambda s: rnnfast.freeze(nn.GRU(13, 37)).stream(0), ValueError, "at least 1"),
