@@ -1,15 +1,17 @@
-"""Times the host's share of a CUDA call, with the kernel launch and cuBLAS's work stubbed out. No GPU is needed.
+"""Times the host's share of a CUDA call, with the driver's and cuBLAS's work stubbed out. No GPU is needed.
 
 The tensors are CPU tensors, so torch's CPU allocator stands in for its CUDA one. What is left out besides: the
-driver's and cuBLAS's own time, and three calls that ask torch for its device, stream and handle.
+driver's and cuBLAS's own time, and four calls that ask torch for its device, stream, handle and graph capture.
 """
 
+import collections
 import contextlib
 import ctypes
 import ctypes.util
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -17,8 +19,8 @@ import torch
 import rnnfast
 from benchmarks.suites.grids import Shape
 from emulator.backend import Emulation
-from rnnfast import shortcut
-from rnnfast.backends.cuda import blas, runtime
+from rnnfast import internals
+from rnnfast.backends.cuda import runtime
 from rnnfast_kernels.cuda.runtime import driver
 
 CALLS = (
@@ -31,51 +33,84 @@ CALLS = (
 )
 
 
+STEPWISE: tuple[tuple[str, dict[str, Any]], ...] = (
+    ("LSTM", {"dtype": torch.float64}),
+    ("LSTM", {"layer_norm": True, "bidirectional": True}),
+    ("GRU", {"reset_after": False}),
+)
+SHORT, LONG = Shape(100, 1, 4, 4), Shape(1100, 1, 4, 4)
+
+
 @contextlib.contextmanager
-def stubbed() -> Iterator[None]:
-    """The real back end, over a driver that launches nothing."""
-    # A C function that ignores its arguments and returns 0, so that ctypes still has to convert them.
-    idle = ctypes.cast(ctypes.CDLL(ctypes.util.find_library("m")).fegetround, ctypes.c_void_p).value or 0
-    # The shortcut is for CPU calls. It turns a CUDA tensor away at once, but would look into these.
-    no_shortcut = mock.patch.object(shortcut, "signature", lambda *_: (None, ()))  # noqa: PT008 (a mock is slow)
-    with Emulation().installed() as target, no_shortcut:
-        runtime.gemm_address = lambda: idle
-        target.driver.cuLaunchKernelEx = lambda *_: (0,)
+def stubbed(find: Callable[[str], int]) -> Iterator[None]:
+    """The real back end, over the C functions that `find` gives for those of the driver and cuBLAS."""
+    allocate = mock.patch.object(internals, "empty_cpu", internals.empty_cpu)
+    with Emulation().installed() as target, allocate, mock.patch.object(runtime, "blas_function", find):
+        target.driver.cuGetProcAddress = lambda name, *_: (0, find(name.decode()))
         driver.Device(0).bind()
         context = target.driver.cuCtxGetCurrent()
         target.driver.cuCtxGetCurrent = lambda: context
         yield
 
 
-def measure(call: Callable[[], object]) -> str:
-    """The median of many calls, and the kernels and cuBLAS products that one queues."""
-    call()
-    with mock.patch.object(driver.Kernel, "launch") as kernels, mock.patch.object(blas.Blas, "multiply") as products:
-        call()
+def idle(_: str) -> int:
+    """A C function that ignores its arguments and returns 0."""
+    return ctypes.cast(ctypes.CDLL(ctypes.util.find_library("m")).fegetround, ctypes.c_void_p).value or 0
+
+
+def median(call: Callable[[], object]) -> float:
+    """Of many calls, in microseconds."""
     samples = []
-    for _ in range(2000):
+    for _ in range(1000):
         start = time.perf_counter()
         call()
         samples.append(time.perf_counter() - start)
-    return f"{1e6 * statistics.median(samples):5.0f} us ({kernels.call_count} + {products.call_count})"
+    return 1e6 * statistics.median(samples)
 
 
-def times(shape: Shape, dtype: torch.dtype) -> list[str]:
-    layer = rnnfast.LSTM(shape.inputs, shape.hidden, shape.layers, bidirectional=shape.bidirectional, dtype=dtype)
-    x, weights = torch.zeros(shape[:3], dtype=dtype), list(layer.parameters())
-    upstream = torch.zeros_like(layer(x)[0])
-    with torch.no_grad():
-        inference = measure(lambda: layer(x))
-    return [inference, measure(lambda: layer(x)), measure(lambda: torch.autograd.grad(layer(x)[0], weights, upstream))]
+def calls(kind: str, shape: Shape, **options: Any) -> list[Callable[[], object]]:
+    """Inference, the forward pass of training, and both its passes."""
+    options = {"num_layers": shape.layers, "bidirectional": shape.bidirectional} | options
+    layer = getattr(rnnfast, kind)(shape.inputs, shape.hidden, **options)
+    x = torch.zeros(shape.steps, shape.batch, shape.inputs, dtype=options.get("dtype"))
+    frozen = getattr(rnnfast, kind)(shape.inputs, shape.hidden, **options).requires_grad_(False)
+    weights, upstream = list(layer.parameters()), torch.zeros_like(layer(x)[0])
+    return [lambda: frozen(x), lambda: layer(x), lambda: torch.autograd.grad(layer(x)[0], weights, upstream)]
+
+
+def queued(shape: Shape, dtype: torch.dtype) -> list[str]:
+    """How many kernels and cuBLAS products each of the `calls` queues."""
+    counts, stubs = collections.Counter[str](), []
+
+    def counting(name: str) -> int:
+        stubs.append(ctypes.CFUNCTYPE(ctypes.c_int)(lambda: counts.update([name]) or 0))
+        return ctypes.cast(stubs[-1], ctypes.c_void_p).value or 0
+
+    found = []
+    with stubbed(counting):
+        for call in calls("LSTM", shape, dtype=dtype):
+            counts.clear()
+            call()
+            found.append(f"({counts['cuLaunchKernelEx']} + {counts['cublasGemmEx']})")
+    return found
 
 
 def main() -> None:
-    columns = "{:<44} {:<9} {:>18} {:>18} {:>18}"
+    columns = "{:<58} {:>18} {:>18} {:>18}"
     print("An LSTM. In brackets, our kernels + cuBLAS products.")
-    print(columns.format("(T, B, I, H)", "dtype", "inference", "training forward", "with backward"))
-    with stubbed():
-        for shape, dtype in CALLS:
-            print(columns.format(str(shape), str(dtype).removeprefix("torch."), *times(shape, dtype)), flush=True)
+    print(columns.format("(T, B, I, H)", "inference", "training forward", "with backward"))
+    for shape, dtype in CALLS:
+        with stubbed(idle):
+            times = [median(call) for call in calls("LSTM", shape, dtype=dtype)]
+        cells = (f"{us:.0f} us {count}" for us, count in zip(times, queued(shape, dtype), strict=True))
+        print(columns.format(f"{shape} {str(dtype).removeprefix('torch.')}", *cells), flush=True)
+
+    print("\nEach further step on the step tier.")
+    with stubbed(idle):
+        for kind, options in STEPWISE:
+            short, long = ([median(call) for call in calls(kind, shape, **options)] for shape in (SHORT, LONG))
+            cells = (f"{(b - a) / (LONG.steps - SHORT.steps):.3f} us" for a, b in zip(short, long, strict=True))
+            print(columns.format(f"{kind} {options}", *cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -16,11 +16,14 @@ import torch
 
 import emulator
 from benchmarks.suites import grids
+from rnnfast_kernels.cell.builtin import builtin
 from rnnfast_kernels.cuda.plan import planner
-from rnnfast_kernels.cuda.plan.arguments import Arguments, Parameters, pitch, planes
-from rnnfast_kernels.cuda.plan.geometry import ROWS, SIGNAL_BYTES
+from rnnfast_kernels.cuda.plan.arguments import Arguments, flat, pitch, record_pitch
+from rnnfast_kernels.cuda.plan.arguments import Sequence as Rows
+from rnnfast_kernels.cuda.plan.backward import backward
+from rnnfast_kernels.cuda.plan.geometry import ROWS, SIGNAL_BYTES, Limits
 from rnnfast_kernels.cuda.runtime import build, driver
-from rnnfast_kernels.problem import Cell, Problem
+from rnnfast_kernels.problem import Problem
 
 DTYPES = ("float32", "float16", "bfloat16")
 CELLS = ("lstm", "gru", "rnn")
@@ -43,23 +46,22 @@ class Kernel(NamedTuple):
     source: build.Source
 
 
-def limits(device: Any) -> planner.Limits:
-    return planner.Limits(device.cc, device.sm_count, device.shared_per_block - driver.RESERVED_SHARED)
+def limits(device: Any) -> Limits:
+    return Limits(device.cc, device.sm_count, device.shared_per_block - driver.RESERVED_SHARED)
 
 
 def problems(shape: grids.Shape, dtype: str, cell: str, training: bool) -> list[Problem]:
     """One for each layer."""
-    directions = 1 + shape.bidirectional
-    sizes = shape.steps, shape.batch, shape.inputs, shape.hidden, directions
-    first = Problem(Cell(cell), dtype, *sizes, training=training, flags=shape.packed)
-    return [first, *[first._replace(inputs=directions * shape.hidden)] * (shape.layers - 1)]
+    sizes = shape.steps, shape.batch, (shape.inputs,), shape.hidden, 1 + shape.bidirectional, shape.layers
+    stack = Problem(builtin(cell), dtype, *sizes, training=training, flags=shape.packed)
+    return [stack.layer(number) for number in range(shape.layers)]
 
 
-def kernels(shape: grids.Shape, dtype: str, device: planner.Limits) -> Iterator[Kernel]:
+def kernels(shape: grids.Shape, dtype: str, device: Limits) -> Iterator[Kernel]:
     """One row's distinct kernels, with torch's default precision."""
-    for cell, (name, (training, backward)) in itertools.product(CELLS, PASSES.items()):
-        variants = (planner.choose(problem, device, tf32=True) for problem in problems(shape, dtype, cell, training))
-        for source in dict.fromkeys(build.sources(variant, backward)[0] for variant in variants):
+    for cell, (name, (training, backwards)) in itertools.product(CELLS, PASSES.items()):
+        plans = (planner.plans(problem, device, tf32=True)[0] for problem in problems(shape, dtype, cell, training))
+        for source in dict.fromkeys(build.sources(plan, backwards)[0] for plan in plans):
             yield Kernel(cell, name, source)
 
 
@@ -68,21 +70,34 @@ def one_step(source: build.Source, capability: tuple[int, int]) -> Any:
     """The emulator's counters for one step of a persistent kernel: the difference of two launches of one group."""
     g, variant, ptx = source.geometry, source.variant, build.binary(source, capability).ptx
     assert g is not None
-    cell, hidden, layout = variant.cell, g.hidden, planes(variant.cell, variant.training)
+    cell, hidden = variant.cell, g.hidden * g.work.heads
+    widest = max(link.gates for link in cell.links) * hidden
 
     def launch(steps: int) -> Any:
         def rows(length: int) -> Any:
             return torch.zeros(steps * ROWS * length, dtype=getattr(torch, variant.dtype))
 
-        fields: dict[str, Any] = dict.fromkeys(Arguments._fields, 0) | {"zoneout": 0.0}
-        fields |= {"steps": steps, "span": steps, "batch": ROWS, "hidden": hidden, "directions": 1, "tiles": 1}
-        fields |= {name: rows(hidden) for name in ("y", "h_out", "c_out", "flags")}
-        fields |= {name: rows(pitch(getattr(layout, name) * hidden)) for name in ("records", "gradients")}
-        fields |= {"x": rows(g.inputs), "x_step": ROWS * g.inputs, "x_row": g.inputs}
-        fields |= {"y_step": ROWS * hidden, "y_row": hidden, "mail": rows(g.mail_bytes), "signals": rows(SIGNAL_BYTES)}
-        weights = Parameters(*(rows(cell.gates * hidden * n // ROWS + 1) for n in (g.inputs, hidden)))
+        def sequence(width: int) -> Rows:
+            return Rows(rows(width), ROWS * width, width)
+
+        parameters = tuple(rows(widest * max(g.hidden, g.inputs) // ROWS + 1) for _ in cell.parameters)
+        a = Arguments.blank(variant)._replace(
+            sequences=(sequence(g.inputs or widest),) * cell.sequences,
+            outputs=tuple(sequence(hidden) for _ in range(variant.outputs)),
+            first_parameters=parameters,
+            steps=steps,
+            span=steps,
+            batch=ROWS,
+            hidden=hidden,
+            directions=1,
+            records=rows(record_pitch(variant, hidden)),
+            gradients=rows(pitch(backward(variant).gradients * hidden)) if g.backward else 0,
+            flags=rows(1),
+            mail=rows(g.mail_bytes),
+            signals=rows(SIGNAL_BYTES),
+        )
         shape = {"grid": g.blocks, "block": g.threads, "cluster": g.blocks if g.tier == "cluster" else 1}
-        return emulator.run(ptx, *Arguments(**fields), *weights, *weights, **shape, shared=g.shared(1))
+        return emulator.run(ptx, *flat(a), **shape, shared=g.shared(1))
 
     return launch(2) - launch(1)
 

@@ -13,16 +13,15 @@ from benchmarks.gpu import kernel_report
 from benchmarks.harness.measure import Case, Contest
 from benchmarks.harness.results import OURS, Label, Row
 from benchmarks.suites.layers import LayerCase
-from rnnfast import shortcut
-from rnnfast.backends import cuda as backend
-from rnnfast.backends.cuda import cudnn
+from rnnfast import engine
+from rnnfast.engine import race
 from rnnfast_kernels.cuda.plan import planner
-from rnnfast_kernels.cuda.plan.geometry import Geometry
-from rnnfast_kernels.cuda.plan.planner import Limits, Variant
+from rnnfast_kernels.cuda.plan.geometry import Geometry, Limits
+from rnnfast_kernels.cuda.plan.planner import Plan
+from rnnfast_kernels.cuda.runtime import driver
 
 T = TypeVar("T")
 
-RUNNERS_UP = 2  # besides the best of each tier, with and without the input product
 SEPARATOR = " on "
 
 
@@ -30,7 +29,7 @@ class Candidate(NamedTuple):
     """A row of the grid, held to one plan."""
 
     row: LayerCase
-    variant: Variant
+    plan: Plan
 
     @property
     def device(self) -> str:
@@ -38,8 +37,8 @@ class Candidate(NamedTuple):
 
     @property
     def label(self) -> Label:
-        g = self.variant.backward or self.variant.forward
-        return self.row.label._replace(case=f"{self.row.shape}{SEPARATOR}{_name(g) if g else 'step'}")
+        names = " and ".join(_name(g) for g in (self.plan.forward, self.plan.backward) if g)
+        return self.row.label._replace(case=f"{self.row.shape}{SEPARATOR}{names or 'step'}")
 
     def contest(self) -> Contest:
         return self.row.contest()
@@ -54,43 +53,27 @@ def device_limits(device: str) -> Limits:
     """A dry run on the CPU lists an H100's plans."""
     if device == "cpu":
         return kernel_report.limits(emulator.H100)
-    return backend._programs().limits(torch.device(device))
+    return driver.Device(torch.device(device).index or 0).limits
 
 
 def candidates(row: LayerCase, limits: Limits) -> list[Candidate]:
-    """The planner's choice comes first. Inference varies the forward kernel, and training the backward one."""
-    training = row.mode == "training"
-    problem = kernel_report.problems(row.shape, row.dtype, row.cell.lower(), training)[0]
-    chosen, others = planner.choose(problem, limits, tf32=True), []
-    if chosen.forward:
-        ranked = planner.ranked(problem, limits, training)
-        best_of_kind = {(g.tier, g.inputs): g for g in reversed(ranked)}
-        for g in (*ranked[: 1 + RUNNERS_UP], *best_of_kind.values()):
-            others.append(chosen._replace(backward=g) if training else chosen._replace(forward=g))
-    return [Candidate(row, variant) for variant in dict.fromkeys([chosen, *others, planner.stepwise(problem)])]
+    """The planner's choice comes first."""
+    problem = kernel_report.problems(row.shape, row.dtype, row.cell.lower(), row.mode == "training")[0]
+    return [Candidate(row, plan) for plan in planner.plans(problem, limits, tf32=True)]
 
 
 @contextlib.contextmanager
-def held_to(variant: Variant) -> Iterator[None]:
-    """Within this block every CUDA layer runs on `variant`."""
-
-    def forget() -> None:
-        backend._plan.cache_clear()
-        backend.handover.cache_clear()
-        shortcut.known.clear()
-
-    forget()
-    with (
-        mock.patch.object(planner, "choose", return_value=variant),
-        mock.patch.object(cudnn, "keeps", return_value=False),
-    ):
+def held_to(plan: Plan) -> Iterator[None]:
+    """Within this block every CUDA layer runs on `plan`, however fast cuDNN is."""
+    engine.forget()
+    with mock.patch.object(planner, "plans", return_value=(plan,)), mock.patch.object(race, "winner", return_value=0):
         yield
-    forget()
+    engine.forget()
 
 
 def run(job: Callable[..., T], case: Case, *arguments: float) -> T:
     """`job(case, *arguments)`, on the case's plan if it is a candidate."""
-    with held_to(case.variant) if isinstance(case, Candidate) else contextlib.nullcontext():
+    with held_to(case.plan) if isinstance(case, Candidate) else contextlib.nullcontext():
         return job(case, *arguments)
 
 

@@ -74,7 +74,7 @@ def test_a_candidate_runs_on_its_own_plan():
     found = tune.candidates(
         LayerCase("cpu", "float32", "inference", Shape(3, 2, 65, 32), "RNN"), tune.device_limits("cpu")
     )
-    by_tier = {candidate.variant.tier: candidate for candidate in found}
+    by_tier = {candidate.plan.tier: candidate for candidate in found}
     assert set(by_tier) == {"block", "cluster", "grid", "step"}
     with Emulation().running():
         for tier in ("grid", "step"):

@@ -49,12 +49,18 @@ def _within_block(g: Geometry) -> tuple[Jitted, Jitted]:
     return found.send, found.receive
 
 
+def _as_operand(variant: Variant, g: Geometry) -> Jitted:
+    """`as_operand(lanes, site)`. Padding meets zero weights, but must be zero itself: an infinity would make NaN."""
+    narrow, padded = memory.narrower(variant.dtype), g.padded
+    return jit(lambda value, site: narrow(first(value, site.room) if padded else value))
+
+
 def _forward(variant: Variant, g: Geometry, here: Sites, product: weights.Product) -> Callable[..., None]:
     size, units, projects, idles = g.size, g.units, g.inputs > 0, g.tier != "block"
     take_role, following, gather, gather_input, park, resume = roles(g)
     load_weights, own_operand, multiply = product
     send, receive, open_exchange, post, close_exchange, everyone = exchange.between_blocks(g)
-    (send_locally, receive_locally), narrow = _within_block(g), memory.narrower(variant.dtype)
+    (send_locally, receive_locally), as_operand = _within_block(g), _as_operand(variant, g)
 
     # The input product is either made here, from x, or read from the records, where cuBLAS left it.
     ahead, link = forward(variant), variant.cell.links[0]
@@ -90,8 +96,7 @@ def _forward(variant: Variant, g: Geometry, here: Sites, product: weights.Produc
 
     @jit
     def send_operand(start: int, value: Jitted, me: Role, site: Site, message: Message) -> None:
-        # Padding meets zero weights, but must be zero itself: an infinity there would make NaN.
-        each(send, everyone, int32(me.operand_in + start), narrow(first(value, site.live)), message)
+        each(send, everyone, int32(me.operand_in + start), as_operand(value, site), message)
 
     @jit
     def broadcast(me: Role, values: Jitted, site: Site, message: Message) -> None:
@@ -171,7 +176,7 @@ def _backward(variant: Variant, g: Geometry, here: Sites, product: weights.Produ
     take_role, following, gather, _, park, resume = roles(g)
     load_weights, own_operand, multiply = product
     send, receive, open_exchange, post, close_exchange, _ = exchange.between_blocks(g)
-    (send_locally, receive_locally), narrow = _within_block(g), memory.narrower(variant.dtype)
+    (send_locally, receive_locally), as_operand = _within_block(g), _as_operand(variant, g)
 
     back, feeds = backward(variant), forward(variant).feeds
     partial, totals = places.written(back.main, "partial"), places.written(back.main, "total")
@@ -203,7 +208,7 @@ def _backward(variant: Variant, g: Geometry, here: Sites, product: weights.Produ
 
     @jit
     def post_gradient(run: int, start: int, value: Jitted, me: Role, site: Site, local: Message) -> None:
-        value = narrow(first(value, site.live))
+        value = as_operand(value, site)
         if me.owner:
             send_locally(0, later_run(me.operand_in, run) + start, value, local)
 

@@ -96,9 +96,9 @@ def _forward_fragments(matrices: Matrices, dtype: str, g: Geometry, length: int,
 
 
 @functools.cache
-def _backward_fragments(matrices: Matrices, dtype: str, g: Geometry, padded: bool) -> Jitted:
+def _backward_fragments(matrices: Matrices, dtype: str, g: Geometry) -> Jitted:
     """Reads the transpose of a block's rows of the weights, which are ordered by gate, then unit."""
-    hidden, units, even = g.hidden, g.units, len(matrices) == 1
+    hidden, units, padded, even = g.hidden, g.units, g.padded, len(matrices) == 1
     find_row, exists = _row_finder(matrices, dtype, g, hidden)
     load_pair, narrow = memory.loader(dtype, 2, math.gcd(hidden, 2)), memory.narrower(dtype)
     count, paired = 16 // SIZES[dtype], dtype != "float32"
@@ -140,11 +140,10 @@ def recurrent(matrices: Matrices, dtype: str, g: Geometry) -> Product:
     stowed_bytes, operand_starts = g.local_start // len(matrices), tuple(n * g.operand_bytes for n in operands)
     in_shared = tuple(range(resident, chunks)) or (0,)
     start, accumulate, finish = accumulator(dtype, tiles)
-    padded = g.blocks * g.units > g.hidden
     if backward:
-        fragments_at = _backward_fragments(matrices, dtype, g, padded)
+        fragments_at = _backward_fragments(matrices, dtype, g)
     else:
-        fragments_at = _forward_fragments(matrices, dtype, g, g.hidden, padded)
+        fragments_at = _forward_fragments(matrices, dtype, g, g.hidden, g.padded)
 
     @jit
     def load_fragment(tile: int, chunk: int, a: Jitted, operand: int, unit: int) -> Jitted:

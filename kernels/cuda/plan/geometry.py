@@ -67,6 +67,11 @@ class Geometry(NamedTuple):
         return ROWS * self.units // self.lanes
 
     @property
+    def padded(self) -> bool:
+        """Whether the blocks have room for more units than there are."""
+        return self.blocks * self.units > self.hidden
+
+    @property
     def depth(self) -> int:
         """The K of a fragment: that of the two products which one 16-byte load feeds."""
         return 4 * SIDE // self.size
