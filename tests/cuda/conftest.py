@@ -3,6 +3,8 @@ import gc
 import pytest
 import torch
 
+from rnnfast.engine import race
+
 from .targets import Emulated, Gpu
 
 
@@ -26,9 +28,10 @@ def emulated():
 
 
 @pytest.fixture
-def gpu():
+def gpu(monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("there is no GPU")
+    monkeypatch.setattr(race, "winner", lambda *contest: 0)  # these tests are of our kernels, whoever is faster
     return Gpu()
 
 

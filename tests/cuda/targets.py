@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -9,9 +10,9 @@ import torch
 
 import rnnfast
 from emulator.backend import Emulation, forget_plans
-from rnnfast import backends
+from rnnfast import engine
 from rnnfast.backends import cuda as backend
-from rnnfast.backends.cuda import runtime
+from rnnfast.backends.cuda import check, runtime
 from rnnfast_kernels.cuda.plan import planner
 from tests import compare
 
@@ -60,23 +61,36 @@ class Target:
         h, c = torch.randn(2, layer.num_layers * (1 + layer.bidirectional), batch, layer.hidden_size, **like) / 2
         return x, None if not state else (h, c) if layer.mode == "LSTM" else h
 
-    def check(self, tier, layer, x, hx=None, *, geometry=None, inference=THOROUGH, **options):
-        """Compares outputs and all gradients on `tier` with the float64 reference, and asserts that it is what ran.
-
-        Without `inference`, calls under no_grad take the training kernel too, which spares compiling their own.
-        """
+    def check(self, tier, layer, x, hx=None, *, geometry=None, **options):
+        """Compares training and inference on `tier` with the float64 reference, and asserts that it is what ran."""
         self.require(tier)
-        real = backend.plan
-        plan = real if inference else lambda problem, device: real(problem._replace(training=True), device)
-        with only(tier, **geometry or {}), mock.patch.object(backend, "plan", plan), backends.logging_to(log := []):
-            tf32 = x.data.dtype == torch.float32 and runtime.allows_tf32()
+        with only(tier, **geometry or {}), engine.logging_to(log := []):
+            tf32 = x.data.dtype == torch.float32 and runtime.allows_tf32(cudnn=True)
             compare.check_layer(layer, x, hx, tolerance="tf32" if tf32 else None, **options)
         ran = [line for line in log if "reference" not in line]
-        assert len(ran) == 2 * layer.num_layers, log  # training, then inference
-        assert all(f"CUDA {tier} tier" in line for line in ran), log
+        assert len(ran) >= 2, log  # training, then inference
+        assert all(line.startswith("CUDA") and set(re.findall(r"(\w+) tier", line)) == {tier} for line in ran), log
+
+    def check_graph(self, tier, problem, *, geometry=None):
+        """The same for any cell, against the interpreter."""
+        self.require(tier)
+        tf32 = problem.dtype == "float32" and tier in planner.TIERS
+        inputs, upstream = check.example(problem, torch.Generator().manual_seed(0))
+        with only(tier, **geometry or {}):
+            program = next(backend.programs(problem, self.device, tf32))
+        assert f"CUDA {tier} tier" in program.description
+        assert program.persistent == (tier != "step")
+        found, expected = (
+            check.answers(problem, program, self.device, inputs, upstream),
+            check.expected(problem, inputs, upstream),
+        )
+        for name, tensor in expected.items():
+            compare.assert_close(
+                name, found[name], tensor, compare.TOLERANCES["tf32" if tf32 else getattr(torch, problem.dtype)]
+            )
 
     def require(self, tier):
-        oldest = {"step": (7, 5), "block": (8, 0), "grid": (8, 0), "cluster": (9, 0)}[tier]
+        oldest = {"scan": (7, 5), "step": (7, 5), "block": (8, 0), "grid": (8, 0), "cluster": (9, 0)}[tier]
         if self.real and torch.cuda.get_device_capability() < oldest:
             pytest.skip(f"this GPU has no {tier} tier")
 

@@ -29,7 +29,9 @@ def run_with_fault(emulated, case, backward, edit):
     layer = emulated.layer("lstm", 65, hidden)
     x, hx = emulated.inputs(layer, 4, 3)
     emulated.checks = False
-    emulated.rewrite = lambda source, ptx: edit(ptx) if source.backward == backward else ptx
+    emulated.rewrite = lambda source, ptx: (
+        edit(ptx) if source.name.endswith("backward" if backward else "forward") else ptx
+    )
     emulated.check(tier, layer, x, hx)
 
 
@@ -87,7 +89,7 @@ def test_a_bound_off_by_one(emulated, backward):
 def test_an_index_off_by_one(emulated, backward):
     """Each thread takes its neighbour's place in the messages: in bounds and free of races, but wrong."""
     edit = replace(r"(shfl\.sync\.bfly\.b32 [^,]*, [^,]*), 0,", r"\1, 1,", which=1)
-    with pytest.raises(AssertionError, match="against a scale"):
+    with pytest.raises(AssertionError, match="of its scale"):
         run_with_fault(emulated, BLOCK, backward, edit)
 
 

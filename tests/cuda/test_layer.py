@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from emulator import cublas
 from emulator.backend import STREAM, forget_kernels
-from rnnfast import backends
+from rnnfast import engine
 from rnnfast.backends import cuda as backend
-from rnnfast.backends.cuda import layer as layer_module
-from rnnfast.call import Call
-from rnnfast_kernels.problem import Cell, Problem
+from rnnfast_kernels.cell.builtin import builtin
+from rnnfast_kernels.cuda.runtime import layer as layer_module
+from rnnfast_kernels.problem import Problem, Strides
 from tests import compare
 
 from .targets import only
@@ -29,7 +29,8 @@ def test_a_pass_is_one_launch_on_torchs_stream(emulated, inputs, products):
     emulated.driver.launches.clear()
     cublas.calls.clear()
     layer(x)[0].sum().backward()
-    launches = emulated.driver.launches
+    *launches, sums = emulated.driver.launches
+    assert sums.name == "rnnfast_sums"
     assert [launch.name for launch in launches] == ["rnnfast_lstm_cluster_forward", "rnnfast_lstm_cluster_backward"]
     assert all(launch.stream == STREAM and launch.grid[1] == 2 for launch in launches)
     assert len(cublas.calls) == 2 * products  # for each direction, the weight gradients and a wide input product
@@ -46,7 +47,7 @@ def test_a_narrow_batch_first_input_is_read_in_place(emulated):
     emulated.check("block", layer, x, hx, geometry={"inputs": 5})
     with only("block", inputs=5), Watch():
         layer(x, hx)
-    assert seen == {"transpose", "new_empty"}
+    assert seen <= {"empty_strided", "new_empty"}
 
 
 def test_each_gpu_loads_its_own_kernels(emulated):
@@ -54,10 +55,12 @@ def test_each_gpu_loads_its_own_kernels(emulated):
     emulated.become(count=2)
     layer = emulated.layer("lstm", 3, 13).requires_grad_(False)
     x, _ = emulated.inputs(layer, 2, 3)
-    expected, call = layer(x)[0], Call(Cell("lstm"), x, None, None, tuple(layer._fused_stack().weights))
+    expected, problem = layer(x)[0], Problem(builtin("lstm"), "float32", 2, 3, (3,), 13)
     for index in (1, 0, 1):
-        plan = backend.plan(Problem(call.cell, "float32", 2, 3, 3, 13), torch.device("cuda", index))
-        assert torch.equal(plan.forward(call)[0].y, expected)
+        outputs = [torch.empty(shape) for shape in problem.output_shapes().flat()]
+        program = next(backend.programs(problem, torch.device("cuda", index), True))
+        program.forward([Strides(9, 3)])([x, *layer.parameters()], outputs)
+        assert torch.equal(outputs[0], expected)
     assert int(emulated.driver.cuCtxGetDevice()[1]) == 0
 
 
@@ -96,7 +99,7 @@ def test_any_loss_on_the_outputs(target, dtype, loss):
         return torch.autograd.grad(loss(y, h, c), list(layer.parameters()))
 
     found = gradients()
-    with backends.reference_only():
+    with engine.reference_only():
         layer, x = layer.double(), x.double()
         for got, want in zip(found, gradients(), strict=True):
             compare.assert_close("gradient", got, want, TF32 if dtype == torch.float32 else compare.TOLERANCES[dtype])
@@ -175,7 +178,7 @@ def test_side_streams_and_graph_capture(gpu, hidden):
     stream.synchronize()
     assert torch.equal(aside, expected)
 
-    with torch.cuda.graph(graph, stream=stream), backends.logging_to(log := []):
+    with torch.cuda.graph(graph, stream=stream), engine.logging_to(log := []):
         captured = layer(static)[0]
     assert "CUDA" in log[0]
     graph.replay()

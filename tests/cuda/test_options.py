@@ -94,6 +94,15 @@ def test_everything_at_once_with_nan_in_the_skipped_steps(target, tier, kind, hi
     target.check(tier, layer, x, hx, **options)
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("dtype", [torch.float64, thorough(torch.float16)], ids=str)
+def test_a_stack_with_a_projection(target, dtype):
+    options = {"num_layers": 3, "bidirectional": True, "proj_size": 4, "recurrent_dropout": 0.3, "zoneout": 0.3}
+    layer = target.layer("lstm", 3, 9, dtype=dtype, **options)
+    x, (h, c) = target.inputs(layer, 3, 2)
+    target.check("step", layer, x, (h[..., :4], c), **forward_options(["mask", "reset"], 3, 2, target.device))
+
+
 def test_zoneout_takes_the_expectation_in_eval(target):
     layer = target.layer("lstm", 3, 20, zoneout=0.3)
     x, hx = target.inputs(layer, 3, 5)

@@ -8,10 +8,11 @@ import emulator
 from benchmarks.gpu import kernel_report
 from benchmarks.suites import grids
 from emulator.devices import DEVICES
+from rnnfast_kernels.cell.builtin import builtin
 from rnnfast_kernels.cuda.plan import planner
 from rnnfast_kernels.cuda.plan.geometry import FRAGMENT, ROWS
 from rnnfast_kernels.cuda.runtime import build
-from rnnfast_kernels.problem import Cell, Problem
+from rnnfast_kernels.problem import Problem
 
 from .targets import thorough
 
@@ -21,7 +22,11 @@ KINDS = ["lstm", "gru", "rnn"]
 
 
 def problem(kind, hidden, batch=32, dtype="float32", inputs=4, steps=10, **more):
-    return Problem(Cell(kind), dtype, steps, batch, inputs, hidden, training=True, **more)
+    return Problem(builtin(kind), dtype, steps, batch, (inputs,), hidden, training=True, **more)
+
+
+def choose(problem, limits, tf32):
+    return planner.plans(problem, limits, tf32)[0]
 
 
 @pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
@@ -30,11 +35,11 @@ def test_every_plan_covers_its_weights_and_fits_the_device(device, kind):
     sizes = itertools.product([*range(1, 1100, 83), 4096], ("float32", "float16"), (1, 200, 100_000))
     for hidden, dtype, batch in sizes:
         call = problem(kind, hidden, batch, dtype, directions=2)
-        variant = planner.choose(call, limits(device), tf32=True)
-        assert variant.tier != "step" or hidden > 500 or batch > 200
-        for g in filter(None, (variant.forward, variant.backward)):
+        plan = choose(call, limits(device), tf32=True)
+        assert plan.tier != "step" or hidden > 500 or batch > 200
+        for g in filter(None, (plan.forward, plan.backward)):
             assert hidden <= g.blocks * g.units
-            assert g.warps * g.tiles * g.chunks * 16 * g.depth >= call.cell.gates * g.units * g.blocks * g.units
+            assert g.warps * g.tiles * g.chunks * 16 * g.depth >= g.work.gates * g.units * g.blocks * g.units
             resident = device.resident_clusters(1, g.blocks) if g.tier == "cluster" else device.sm_count // g.blocks
             tiles = planner.tiles_per_group(g, call, limits(device), resident)
             groups = planner.groups(batch, tiles)
@@ -62,17 +67,25 @@ def test_every_plan_covers_its_weights_and_fits_the_device(device, kind):
     ],
 )
 def test_an_lstms_tier_follows_the_device(device, hidden, tier):
-    assert planner.choose(problem("lstm", hidden, 8), limits(DEVICES[device]), tf32=True).tier == tier
+    assert choose(problem("lstm", hidden, 8), limits(DEVICES[device]), tf32=True).tier == tier
 
 
 def test_a_geforce_card_is_not_given_an_h100s_tensor_cores():
     call, geforce = problem("lstm", 256, 8), H100._replace(capability=(12, 0))
-    g = planner.choose(call, H100, tf32=True).forward
+    g = choose(call, H100, tf32=True).forward
     assert planner.cycles(g, call, geforce) > 1.5 * planner.cycles(g, call, H100)
 
 
+def test_the_plans_to_time_differ_and_end_with_the_step_tier():
+    found = planner.plans(problem("lstm", 64), H100, tf32=True)
+    assert len(set(found)) == len(found) > 3
+    assert {plan.tier for plan in found[:-1]} == set(planner.TIERS)
+    assert found[-1].tier == "step"
+    assert len(planner.plans(problem("lstm", 64), H100, tf32=False)) == 1
+
+
 def test_a_large_batch_of_large_weights_is_left_to_cublas():
-    assert planner.choose(problem("lstm", 1024, 4096), H100, tf32=True).tier == "step"
+    assert choose(problem("lstm", 1024, 4096), H100, tf32=True).tier == "step"
 
 
 def test_every_row_of_the_grid_is_persistent_on_an_h100():
@@ -85,16 +98,16 @@ def test_every_row_of_the_grid_is_persistent_on_an_h100():
 @pytest.mark.parametrize("directions", [1, 2])
 def test_h_250_at_b_200_is_one_wave_on_an_h100(kind, directions):
     call = problem(kind, 250, 200, directions=directions)
-    variant = planner.choose(call, H100, tf32=True)
-    for g in (variant.forward, variant.backward):
+    plan = choose(call, H100, tf32=True)
+    for g in (plan.forward, plan.backward):
         resident = emulator.H100.resident_clusters(1, g.blocks)
         assert directions * planner.groups(200, planner.tiles_per_group(g, call, H100, resident)) <= resident
 
 
 def test_batch_sizes_and_lengths_lead_to_few_kernels():
     sizes = itertools.product(range(1, 5000, 23), (2, 50, 300, 10**5))
-    variants = {planner.choose(problem("gru", 128, batch, steps=steps), H100, True) for batch, steps in sizes}
-    assert len(variants) <= 12
+    plans = {choose(problem("gru", 128, batch, steps=steps), H100, True) for batch, steps in sizes}
+    assert len(plans) <= 12
 
 
 @pytest.mark.parametrize(
@@ -109,14 +122,14 @@ def test_batch_sizes_and_lengths_lead_to_few_kernels():
 )
 def test_a_step_has_no_bank_conflict_and_wastes_no_sector(kind, dtype, hidden, device):
     device = limits(DEVICES[device])
-    variant = planner.choose(problem(kind, hidden, 8, dtype, inputs=65), device, tf32=True)
+    plan = choose(problem(kind, hidden, 8, dtype, inputs=65), device, tf32=True)
     for backward in (False, True):
-        (source,) = build.sources(variant, backward)
+        (source,) = build.sources(plan, backward)
         g, step = source.geometry, kernel_report.one_step(source, device.capability)
         assert step.bank_conflicts == 0
         assert step.global_sectors == step.minimum_sectors
         assert step.barriers == g.blocks * g.warps * ((4 if g.tier == "grid" else 2) - g.within_warp)
-        assert step.instructions["mma"] == variant.cell.gates * hidden**2 // (8 * g.depth)  # no padding
+        assert step.instructions["mma"] == g.work.gates * hidden**2 // (8 * g.depth)  # no padding
 
 
 def test_the_kernel_report(monkeypatch, tmp_path, capsys):

@@ -1,11 +1,9 @@
 """Building, caching and the first-use check, and the calls that are handed to torch."""
 
-import dataclasses
 import importlib.util
 import re
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -15,12 +13,13 @@ import emulator
 import rnnfast
 from emulator import cublas
 from emulator.backend import forget_kernels
-from rnnfast import backends
+from rnnfast import backends, engine
 from rnnfast.backends import cuda as backend
-from rnnfast.call import Unsupported
+from rnnfast_kernels.cell.builtin import builtin
 from rnnfast_kernels.cuda.device import compiler
+from rnnfast_kernels.cuda.plan.arguments import Sums
 from rnnfast_kernels.cuda.runtime import build
-from rnnfast_kernels.problem import Cell, Problem
+from rnnfast_kernels.problem import Problem
 from tests import compare
 
 from .targets import only
@@ -68,16 +67,17 @@ def test_kernel_and_verdict_come_from_disk_unless_damaged(emulated, empty_cache,
 
 
 def test_the_cache_key_names_nvvms_release():
-    release = re.search(r"release \d+\.\d+, V[\d.]+", compiler.to_ptx(lambda a, b, c: None, "k", "float32", 32, (9, 0)))
+    release = re.search(
+        r"release \d+\.\d+, V[\d.]+", compiler.to_ptx(lambda a: None, "k", Sums(), "float32", 32, (9, 0))
+    )
     assert release[0] in repr(build._compilers())
 
 
 def test_a_warm_cache_imports_no_compiler():
     script = (
-        "import sys; from rnnfast_kernels.cuda.runtime import build, driver; from rnnfast_kernels.problem import Cell;"
-        "from rnnfast_kernels.cuda.plan import planner;"
-        "variant = planner.Variant(Cell('rnn'), 'float32', *[False] * 5);"
-        "build.binary(build.Source(variant, None), (9, 0)); print('numba' in sys.modules)"
+        "import sys; from rnnfast_kernels.cuda.runtime import build, stack, tape;"
+        "build.binary(build.Summation('float32'), (9, 0)); tape.Tape().finish()(0, 0, []);"
+        "print('numba' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
@@ -96,10 +96,10 @@ def test_new_steps_and_batches_compile_nothing(emulated, compiles):
 def test_a_kernel_that_fails_its_check_is_never_used(emulated, monkeypatch):
     emulated.rewrite = lambda source, ptx: ptx.replace("tanh.approx.f32", "ex2.approx.f32")
     layer, x = small(emulated)
-    with pytest.warns(RuntimeWarning, match="failed its first-use check: y is off") as caught:
+    with pytest.warns(RuntimeWarning, match="failed its first-use check: output 0 is off") as caught:
         outputs = [layer(x)[0] for _ in range(2)]
     assert (len(caught), len(emulated.driver.launches)) == (1, 1)
-    with backends.reference_only():
+    with engine.reference_only():
         compare.assert_close("output", outputs[1], layer(x)[0], compare.TOLERANCES[torch.float32])
 
     emulated.become()
@@ -119,7 +119,7 @@ def test_the_check_covers_the_backward_kernel_and_ignores_the_callers_modes(emul
     assert [launch.name.split("_")[-1] for launch in emulated.driver.launches[:2]] == ["forward", "backward"]
 
     emulated.become(emulator.H100, name="another card, with a verdict of its own")
-    emulated.rewrite = lambda source, ptx: ptx.replace("add.f32", "sub.f32") if source.backward else ptx
+    emulated.rewrite = lambda source, ptx: ptx.replace("add.f32", "sub.f32") if "backward" in source.name else ptx
     with pytest.raises(RuntimeError, match="first-use check: the gradient of"):
         layer(x)
 
@@ -139,49 +139,14 @@ def test_without_numba_cuda_the_warning_says_what_to_install(emulated, monkeypat
         assert rnnfast.explain(*small(emulated)).startswith("torch")
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_planned_handovers_say_why(emulated):
-    with pytest.raises(Unsupported, match="at most 2,147,483,647 steps"):
-        backend.plan(Problem(Cell("gru"), "float32", 2**16, 2**15, 4, 5), emulated.device)
-    assert "no CUDA kernels for proj_size" in rnnfast.explain(rnnfast.LSTM(3, 8, proj_size=4), torch.randn(2, 1, 3))
+    with pytest.raises(backends.Unsupported, match="at most 2,147,483,647 steps"):
+        backend.programs(Problem(builtin("gru"), "float32", 2**16, 2**15, (4,), 5), emulated.device, True)
     emulated.become(emulator.A100, cc=(7, 5))
     assert "bfloat16 needs compute capability 8.0" in rnnfast.explain(*small(emulated, dtype=torch.bfloat16))
     assert "step tier: float16" in rnnfast.explain(*small(emulated, dtype=torch.float16))
     emulated.become(emulator.A100, cc=(7, 0))
     assert "compute capability 7.5" in rnnfast.explain(*small(emulated))
-
-
-@pytest.mark.parametrize(
-    ("changes", "kept"),
-    [
-        ({}, True),
-        ({"kind": "rnn", "hidden": 1024, "batch": 128}, False),
-        ({"kind": "gru"}, False),
-        ({"hidden": 256}, False),  # a cluster holds it
-        ({"hidden": 256, "device": emulator.A100}, True),
-        ({"device": dataclasses.replace(emulator.A100, cc=(8, 6))}, False),
-        ({"batch": 12}, False),
-        ({"batch": 136}, False),
-        ({"inputs": 100}, False),
-        ({"dtype": torch.bfloat16}, False),
-        ({"num_layers": 2}, False),
-        ({"bidirectional": True}, False),
-        ({"input_dropout": 0.5}, False),
-    ],
-    ids=str,
-)
-def test_cudnn_keeps_the_float16_shapes_of_its_persistent_kernel(emulated, changes, kept):
-    options = {"kind": "lstm", "inputs": 128, "hidden": 768, "batch": 16, "dtype": torch.float16} | changes
-    kind, inputs, hidden, batch = (options.pop(name) for name in ("kind", "inputs", "hidden", "batch"))
-    emulated.become(options.pop("device", emulator.H100))
-    layer = emulated.layer(kind, inputs, hidden, **options)
-    x, _ = emulated.inputs(layer, 2, batch)
-    with mock.patch.object(backend, "plan", side_effect=InterruptedError):  # spares building the kernels
-        if kept:
-            assert rnnfast.explain(layer, x).startswith("torch, because cuDNN has a persistent float16 kernel")
-        else:
-            with pytest.raises(InterruptedError):
-                layer(x)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +160,7 @@ def test_right_kernels_pass_the_check_on_a_device_with_room_for_one_direction(em
     layer = emulated.layer("lstm", inputs, hidden, dtype=dtype)
     with only(tier, inputs=inputs):
         assert f"{tier} tier" in rnnfast.explain(layer, emulated.inputs(layer, 2, 3)[0])
-    assert len(emulated.driver.launches) == 3
+    assert len(emulated.driver.launches) == 4  # the check's three, and the call
 
 
 def test_nothing_is_built_during_graph_capture(emulated):
@@ -223,6 +188,8 @@ def test_precision_follows_cudnns_setting(emulated, monkeypatch):
     finally:
         torch.backends.cudnn.allow_tf32 = True
     assert precision() == ("TF32", "32F_FAST_TF32")
+    with torch.backends.cudnn.flags(enabled=False):  # torch's layer would then follow the setting for matrix products
+        assert precision() == ("float32", "32F_PEDANTIC")
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """All contact with numba-cuda and the linker: how device code is declared, and how it becomes a cubin."""
 
 import contextlib
+import gc
 import inspect
 import operator
 import re
@@ -30,6 +31,18 @@ def _lend(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         delattr(owner, name) if before is None else setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Numba makes millions of objects that it keeps, and visiting them takes an eighth of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 # numba-cuda 0.30 refers to np.row_stack, which NumPy 2.5 removed, while this module of its own loads.
@@ -183,7 +196,7 @@ def to_ptx(
     signature = (_type_of(arguments, None, dtype),)
     # For a device function numba-cuda asks the current device, whatever `cc` says.
     target = SimpleNamespace(compute_capability=capability)
-    with global_compiler_lock, _lend(dispatcher, "get_current_device", lambda: target):
+    with global_compiler_lock, _no_collections(), _lend(dispatcher, "get_current_device", lambda: target):
         ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=(threads, 1))
     (mangled,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
     return ptx.replace(mangled, name)
