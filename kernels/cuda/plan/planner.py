@@ -76,9 +76,9 @@ def _plans(problem: Problem, limits: Limits) -> tuple[Plan, ...]:
 
 def ranked(problem: Problem, limits: Limits, backwards: bool) -> list[Geometry]:
     """The geometries that can run one pass of `problem`, the most promising first."""
-    variant, (inputs, *_) = Variant.of(problem), problem.inputs
-    projects = not backwards and inputs <= NARROW and _can_project(variant)
-    found = candidates(variant, problem.hidden, inputs * projects, backwards, limits)
+    variant = Variant.of(problem)
+    projects = not backwards and _can_project(variant) and problem.inputs[0] <= NARROW
+    found = candidates(variant, problem.hidden, problem.inputs[0] if projects else 0, backwards, limits)
     times = {g: cycles(g, problem, limits) for g in found}
     return sorted((g for g in found if times[g] < math.inf), key=times.__getitem__)
 

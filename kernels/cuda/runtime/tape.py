@@ -97,7 +97,7 @@ class Tape:
 
     def finish(self) -> Callable[[int, int, Sequence[int]], None]:
         """`play(stream, handle, addresses)`, with an address for each slot."""
-        words, calls, native = array.array("q", self._words + [0] * ARGUMENTS), self._calls, _player()[0]
+        words, calls, native = array.array("q", self._words + [0] * ARGUMENTS), self._calls, _player()
         first = len(words)  # the slots come last
         rebasing = [(REBASE, word, first + slot) for word, slot in self._bases]
         program = array.array("q", [n for step in (*rebasing, *self._instructions, (END, 0, 0)) for n in step])
@@ -113,8 +113,8 @@ class Tape:
 
 
 @functools.cache
-def _player() -> tuple[Callable[[int, int], int], Any]:
-    """`play(program, frame)`, which returns the word of a call that failed, or -1, and the owner of its code.
+def _player() -> Callable[[int, int], int]:
+    """`play(program, frame)`, which returns the word of a call that failed, or -1.
 
     It is written in LLVM's IR, which compiles in milliseconds, so that a warm start does not have to import Numba.
     """
@@ -164,4 +164,6 @@ def _player() -> tuple[Callable[[int, int], int], Any]:
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine)
     engine.finalize_object()
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(engine.get_function_address("play")), engine
+    play: Any = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(engine.get_function_address("play"))
+    play.engine = engine  # which owns the code
+    return play
