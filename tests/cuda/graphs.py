@@ -108,10 +108,11 @@ def drawn(seed, rounds, heads=1):
     rng, s = random.Random(seed), Sketch()
     states = [state(k) for k in range(rng.randint(1, 3))]
     kinds = [("weight",), ("weight", "bias")]
-    kinds += [("weight", "gain"), ("gain", "bias"), ("bias",)] * (rounds > 1)
+    others = [("weight", "gain"), ("gain", "bias"), ("bias",)]
+    kinds += others * (rounds > 1)
     pool = [*states, s.vector()]
     for k in range(rng.randint(1, 2)):
-        pool += s.link(sequence(k), rng.randint(1, 3), parts=rng.choice([*kinds, ()]))
+        pool += s.link(sequence(k), rng.randint(1, 3), parts=rng.choice([*kinds, *others, ()]))
 
     def mix(value):
         name = rng.choice(

@@ -26,7 +26,7 @@ def test_step_tier_in_true_float32(target, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [thorough("rnn", HALVES[1]), ("gru", HALVES[1]), ("lstm", HALVES[0])], ids=str
+    ("kind", "dtype"), [thorough("rnn", HALVES[1]), thorough("gru", HALVES[1]), ("lstm", HALVES[0])], ids=str
 )
 def test_step_tier_in_16_bits(target, kind, dtype):
     layer = target.layer(kind, 5, 19, bidirectional=True, dtype=dtype)

@@ -1,6 +1,6 @@
 """Geometries drawn from all that the planner could choose, and those that it does choose for the largest layers.
 
-Each case compiles three kernels, so most run only under RNNFAST_THOROUGH=1.
+Each case compiles three kernels, so they run only under RNNFAST_THOROUGH=1.
 """
 
 import random
@@ -14,7 +14,7 @@ from rnnfast_kernels.cuda.plan import planner
 from .targets import thorough
 
 
-@pytest.mark.parametrize("seed", [0, *map(thorough, range(1, 30))])
+@pytest.mark.parametrize("seed", [*map(thorough, range(30))])
 def test_a_drawn_geometry(target, seed):
     rng, tier, real = random.Random(seed), ("grid", "cluster", "block")[seed % 3], planner.ranked
     kind, dtype = rng.choice(["lstm", "gru", "rnn"]), rng.choice([torch.float32, torch.float16, torch.bfloat16])

@@ -47,7 +47,7 @@ def test_a_step_without_a_product_is_one_kernel(target, dtype, options):
         assert names == ["every_operation_scan_forward", "every_operation_scan_backward", "sums"]
 
 
-@pytest.mark.parametrize("options", [{}, thorough(OPTIONS | {"outputs": 1})])
+@pytest.mark.parametrize("options", [thorough({}), thorough(OPTIONS | {"outputs": 1})])
 def test_so_is_one_with_norms(target, options):
     target.check_graph("scan", problem(graphs.normed_scan(), "float64", 3, 2, 9, **options))
 

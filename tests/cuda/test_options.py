@@ -36,11 +36,11 @@ def draw_options(rng, kind, activations):
     ("seed", "kind", "tier", "sizes"),
     [
         (0, "lstm", "block", (1, 48)),
-        (1, "gru", "block", (1, 48)),
+        thorough(1, "gru", "block", (1, 48)),
         thorough(2, "rnn", "block", (1, 96)),
         (3, "gru", "cluster", (120, 200)),
         thorough(4, "rnn", "cluster", (220, 256)),
-        (5, "lstm", "grid", (40, 100)),
+        thorough(5, "lstm", "grid", (40, 100)),
     ],
 )
 def test_drawn_combinations_in_the_persistent_tiers(target, seed, kind, tier, sizes):
@@ -56,11 +56,11 @@ def test_drawn_combinations_in_the_persistent_tiers(target, seed, kind, tier, si
     ("seed", "kind", "fixed"),
     [
         thorough(0, "lstm", {"layer_norm": True}),
-        (1, "gru", {"layer_norm": True}),
+        thorough(1, "gru", {"layer_norm": True}),
         thorough(2, "rnn", {"layer_norm": True}),
-        thorough(3, "gru", {"reset_after": False}),
+        (3, "gru", {"reset_after": False}),
         thorough(4, "gru", {"reset_after": False, "layer_norm": True}),
-        (5, "lstm", {}),
+        thorough(5, "lstm", {}),
     ],
 )
 def test_drawn_combinations_in_the_step_tier(target, seed, kind, fixed):
@@ -78,8 +78,8 @@ def test_drawn_combinations_in_the_step_tier(target, seed, kind, fixed):
         ("cluster", "lstm", 91, {}),
         ("grid", "lstm", 45, {"dtype": torch.bfloat16}),
         ("step", "lstm", 40, {"layer_norm": True, "dtype": torch.bfloat16}),
-        ("step", "gru", 9, {"reset_after": False, "dtype": torch.float16}),
-        ("step", "lstm", 9, {"layer_norm": True, "dtype": torch.float64}),
+        thorough("step", "gru", 9, {"reset_after": False, "dtype": torch.float16}),
+        thorough("step", "lstm", 9, {"layer_norm": True, "dtype": torch.float64}),
         ("step", "gru", 9, {"layer_norm": True, "reset_after": False, "dtype": torch.float64}),
     ],
 )
@@ -112,7 +112,7 @@ def test_zoneout_takes_the_expectation_in_eval(target):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("rnn", {"nonlinearity": "relu"}), ("gru", {"activation": "identity", "gate_activation": "hard_sigmoid"})],
+    [thorough("rnn", {"nonlinearity": "relu"}), ("gru", {"activation": "identity", "gate_activation": "hard_sigmoid"})],
 )
 def test_piecewise_activations_on_tensor_cores(target, kind, options):
     layer = target.layer(kind, 3, 24, **options)

@@ -172,7 +172,7 @@ def _forward(variant: Variant, g: Geometry, here: Sites, product: weights.Produc
 
 
 def _backward(variant: Variant, g: Geometry, here: Sites, product: weights.Product) -> Callable[..., None]:
-    blocks, units, parts, tiles, idles = g.blocks, g.units, g.parts, g.tiles, g.tier != "block"
+    blocks, units, parts, tiles, eager = g.blocks, g.units, g.parts, g.tiles, g.eager
     take_role, following, gather, _, park, resume = roles(g)
     load_weights, own_operand, multiply = product
     send, receive, open_exchange, post, close_exchange, _ = exchange.between_blocks(g)
@@ -252,7 +252,7 @@ def _backward(variant: Variant, g: Geometry, here: Sites, product: weights.Produ
         while turn.number < a.span:
             (site, raw, later, raw_later), next_turn = coming, following(turn)
             sums = each(collect, sums_starts, me, receive(turn))
-            if not idles:  # a lone block's turn is so short that L2 needs all of it
+            if eager:  # a lone block's turn is so short that L2 needs all of it
                 coming = fetch(a, me, next_turn)
             state, totals, late = returning(a, later, raw_later, (carried, totals, fixed, sums))
             carried, totals, gradients, results = main(a, site, raw, (state, totals, fixed))
@@ -262,7 +262,7 @@ def _backward(variant: Variant, g: Geometry, here: Sites, product: weights.Produ
 
             store_late(late, a, later)
             store(results, a, site)
-            if idles:  # the product and the exchange are time enough, and the registers are free by now
+            if not eager:  # the product and the exchange are time enough, and the registers are free by now
                 coming = fetch(a, me, next_turn)
 
             message = Message(int32(turn.number + 1), turn.tile, line)

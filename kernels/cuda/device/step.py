@@ -11,7 +11,7 @@ import numpy as np
 from ...problem import SKIP
 from ..plan import arguments
 from ..plan.forward import Variant, forward
-from ..plan.phases import THREADS, Norm, Work, has_norm, phases
+from ..plan.phases import THREADS, Norm, Work, has_norm, norms, phases
 from ..plan.places import Stage
 from . import ptx, rows, stages
 from .compiler import Jitted, jit, table
@@ -25,22 +25,32 @@ def kernel(variant: Variant, backwards: bool, number: int) -> Callable[..., None
 
     def whole_pass(a: Jitted) -> None:
         for turn in range(a.span):
-            work(a, a.span - 1 - turn if backwards else turn)
+            work(a, a.span - 1 - turn if backwards else turn, ptx.block_x())
 
     # The host makes one more launch, at step -1, for the part that it has no neighbouring step to queue with.
     def one_step(a: Jitted) -> None:
         if backwards and a.step + 1 < a.span:
-            next_step(a, a.step + 1)
+            next_step(a, a.step + 1, ptx.block_x())
         if a.step >= 0:
-            work(a, a.step)
+            work(a, a.step, ptx.block_x())
         if not backwards and a.step + 1 < a.span:
-            next_step(a, a.step + 1)
+            next_step(a, a.step + 1, ptx.block_x())
 
     return one_step if phase.feeds else whole_pass
 
 
+def input_norms(variant: Variant, backwards: bool) -> Callable[..., None]:
+    """The kernel for the norms of the input links. The grid is (steps * B, D)."""
+    work = _run(variant, backwards, norms(variant, backwards, 0))
+
+    def all_steps(a: Jitted) -> None:
+        work(a, ptx.block_x() // a.batch, ptx.block_x() % a.batch)
+
+    return all_steps
+
+
 def _run(variant: Variant, backwards: bool, work: Work) -> Jitted:
-    """`run(a, step)`."""
+    """`run(a, step, row)`."""
     return table([((_norm if isinstance(item, Norm) else _stage)(variant, backwards, item),) for item in work])
 
 
@@ -49,10 +59,10 @@ def _stage(variant: Variant, backwards: bool, stage: Stage) -> Jitted:
     whole_row = has_norm(variant)
 
     @jit
-    def run(a: Jitted, step: int) -> None:
+    def run(a: Jitted, step: int, row: int) -> None:
         start = ptx.block_z() * THREADS + ptx.thread()
         for unit in range(start, a.hidden if whole_row else min(start + 1, a.hidden), THREADS):
-            site = locate(a, step, ptx.block_x(), unit, 1)
+            site = locate(a, step, row, unit, 1)
             store(compute(a, site, fetch(a, site), ())[0], a, site)
 
     return run
@@ -66,8 +76,8 @@ def _norm(variant: Variant, backwards: bool, norm: Norm) -> Jitted:
     gates, epsilon = norm.gates, np.dtype(here.real).type(norm.epsilon)
 
     @jit
-    def run(a: Jitted, step: int) -> None:
-        site = locate(a, step, ptx.block_x(), 0, 1)
+    def run(a: Jitted, step: int, row: int) -> None:
+        site = locate(a, step, row, 0, 1)
         values, result = addresses(a, site)
         statistic = record_at(planes, a, site) + offset if training else 0
         if backwards:

@@ -115,7 +115,9 @@ def forward(variant: Variant) -> Forward:
             planes.place(*run)
         wanted |= {value: value for value in (*planes, *(feed.operand for feed in feeds if feed.weighted))}
         recorded = {name: places.record(planes.place(value)) for name, value in wanted.items()}
-        update |= {places.record(plane): value for plane, value in enumerate(planes)}
+        update |= {
+            places.record(plane): value for plane, value in enumerate(planes) if value is not places.record(plane)
+        }
     return Forward(tuple(feeds), results, normalised, update, recorded, max(inputs, len(planes)), scratch)
 
 
@@ -138,16 +140,16 @@ def _locate(
     for k, link in enumerate(cell.links):
         gates = range(link.gates)
         if link.is_input:
-            run = [places.record(inputs + gate) if link.weight else places.given(k, gate) for gate in gates]
-            inputs += link.gates * bool(link.weight)
+            run = tuple(places.record(inputs + gate) for gate in gates)
+            inputs += link.gates * bool(link.weight or link.gain)
+        elif link.weight:
+            run = tuple((places.projected if link.projects else places.scratch)(scratch + gate) for gate in gates)
+            scratch += link.gates
         else:
-            run = [places.scratch(feed_of[k])]
-        own = [(places.projected if link.projects else places.scratch)(scratch + gate) for gate in gates]
-        takes_planes = link.gain if link.is_input else link.weight
-        scratch += link.gates * bool(takes_planes)
-        results.append(tuple(own if takes_planes and not link.is_input else run))
+            run = (places.scratch(feed_of[k]),)
+        results.append(tuple(places.given(k, gate) for gate in gates) if link.is_input and not link.weight else run)
         if link.gain:
-            normalised[k] = tuple(own if takes_planes else run)
+            normalised[k] = run
     return tuple(results), normalised, inputs, scratch
 
 

@@ -56,6 +56,7 @@ class Geometry(NamedTuple):
     chunks: int = 0
     resident: int = 0  # how many of the chunks are in registers; shared memory holds the rest
     inputs: int = 0  # I, if this forward kernel also makes the input product
+    eager: bool = False  # whether this backward kernel fetches at the top of a turn, as every forward one does
 
     @property
     def threads(self) -> int:

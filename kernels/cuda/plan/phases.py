@@ -1,10 +1,10 @@
 """The step tier's schedule: a step, cut wherever cuBLAS must make products, into what each kernel does between them."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...cell.graph import Value, leaves
+from ...cell.graph import Value
 from . import places
 from .backward import backward
 from .forward import Feed, Variant, forward
@@ -38,7 +38,8 @@ class Phase(NamedTuple):
 
 
 def has_norm(variant: Variant) -> bool:
-    return any(link.gain for link in variant.cell.links)
+    """Whether there is one inside the time loop."""
+    return any(link.gain and not link.is_input for link in variant.cell.links)
 
 
 def is_bare(feed: Feed) -> bool:
@@ -66,37 +67,36 @@ def phases(variant: Variant, backwards: bool) -> tuple[Phase, ...]:
     return tuple(found)
 
 
+def norms(variant: Variant, backwards: bool, number: int) -> tuple[Norm, ...]:
+    """Those of one round's links. Round 0 is the inputs', which every tier leaves to one launch over all steps."""
+    ahead, rounds, found = forward(variant), variant.cell.rounds, []
+    for statistic, (k, run) in enumerate(ahead.normalised.items()):
+        if number < len(rounds) and k in rounds[number]:
+            ends = (
+                (ahead.recorded[run[0]], backward(variant).results[k][0])
+                if backwards
+                else (ahead.results[k][0], run[0])
+            )
+            found.append(Norm(*ends, len(run), variant.cell.links[k].epsilon, statistic))
+    return tuple(found)
+
+
 def _forward(variant: Variant) -> Iterator[Stage | Norm | int]:
     """A step's work, with the number of each round where its products belong."""
-    ahead, links = forward(variant), variant.cell.links
-    waiting = {
-        run: Norm(ahead.results[k][0], run[0], len(run), links[k].epsilon, number)
-        for number, (k, run) in enumerate(ahead.normalised.items())
-    }
-
-    def with_norms(stage: Stage) -> Iterable[Stage | Norm]:
-        read = set(leaves(stage.values()))
-        return [*(waiting.pop(run) for run in list(waiting) if read.intersection(run)), stage]
-
+    ahead = forward(variant)
     for number in range(1, len(variant.cell.rounds)):
         feeds = (feed for feed in ahead.feeds if feed.round == number and not is_bare(feed))
-        yield from with_norms({places.scratch(feed.plane): feed.operand for feed in feeds})
+        yield {places.scratch(feed.plane): feed.operand for feed in feeds}
         yield number
-    yield from with_norms(ahead.update)
+        yield from norms(variant, False, number)
+    yield ahead.update
 
 
 def _backward(variant: Variant) -> Iterator[Stage | Norm | int]:
-    ahead, back, rounds = forward(variant), backward(variant), variant.cell.rounds
-
-    def norms(links: Iterable[int]) -> Iterator[Norm]:
-        for number, (k, run) in enumerate(ahead.normalised.items()):
-            if k in links:
-                yield Norm(ahead.recorded[run[0]], back.results[k][0], len(run), 0.0, number)
-
+    back = backward(variant)
     stages = (*back.rounds, back.main)
     for number, stage in zip(range(len(stages), 0, -1), stages, strict=True):
         yield stage
-        yield from norms(rounds[number] if number < len(rounds) else ())
+        yield from norms(variant, True, number)
         yield number
     yield back.returning
-    yield from norms(rounds[0])

@@ -13,6 +13,7 @@ from .arguments import SIZES
 from .backward import backward
 from .forward import Variant, forward
 from .geometry import FRAGMENT, ROWS, SIDE, Geometry, Limits, Work, ceil
+from .phases import has_norm
 
 MAX_CLUSTER = 8  # the largest that every device with clusters can launch
 MAX_WARPS = 16
@@ -49,11 +50,11 @@ def plans(problem: Problem, limits: Limits, tf32: bool) -> tuple[Plan, ...]:
 
 
 def can_persist(variant: Variant) -> bool:
-    """Whether the step is one round of products with the same heads, and has no norm."""
+    """Whether the step is one round of products with the same heads, and has no norm but its inputs'."""
     cell = variant.cell
     recurrent = [link for link in cell.links if not link.is_input]
     plain = all(link.weight and not link.projects and link.heads == recurrent[0].heads for link in recurrent)
-    return plain and len(cell.rounds) == 2 and not any(link.gain for link in cell.links)
+    return plain and len(cell.rounds) == 2 and not has_norm(variant)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -85,8 +86,8 @@ def ranked(problem: Problem, limits: Limits, backwards: bool) -> list[Geometry]:
 
 def _can_project(variant: Variant) -> bool:
     """Whether there is one input product, which has the shape of the recurrent one and can arrive with it."""
-    cell, work = variant.cell, _work(variant, False)
-    alike = cell.sequences == work.operands == 1 and cell.links[0].weight and cell.links[0].gates == work.gates
+    link, work = variant.cell.links[0], _work(variant, False)
+    alike = variant.cell.sequences == work.operands == 1 and link.gates == work.gates and link.weight and not link.gain
     return bool(alike) and not places.read((feed.operand for feed in forward(variant).feeds), "record")
 
 
@@ -128,8 +129,10 @@ def candidates(variant: Variant, hidden: int, inputs: int, backwards: bool, limi
         g = cut._replace(inputs=projected)
         # Each quarter of a multiprocessor has 16,384 registers for its share of the warps, given out in eights.
         registers = min(255, 16384 // (32 * ceil(g.warps, 4)) // 8 * 8)
-        chunk = FRAGMENT * g.tiles * g.work.operands
-        g = g._replace(resident=min(g.chunks, (registers - _working_registers(g, variant)) // chunk))
+        chunk, free = FRAGMENT * g.tiles * g.work.operands, registers - _working_registers(g, variant)
+        # Where the weights leave no registers for a second record, their product is long enough to hide a load.
+        eager = backwards and g.tier == "block" and free - chunk * g.chunks >= 4 * g.lanes
+        g = g._replace(resident=min(g.chunks, free // chunk), eager=eager)
         if g.resident > 0 and g.room(limits.shared):
             fitting.append(g)
     return tuple(fitting)
@@ -174,15 +177,13 @@ def _working_registers(g: Geometry, variant: Variant) -> int:
     options = variant.flags + variant.recurrent_dropout + variant.zoneout + (variant.outputs > 1)
     exchange = {"block": 2, "cluster": 2 * g.blocks, "grid": 12}[g.tier]
     projection = g.input_chunks * (FRAGMENT * g.input_tiles + 8) + 4 * g.input_tiles
-    fetched, held = _values(variant, g.backward)
-    # A lone block fetches the next turn's record while it still holds this one's.
-    per_lane = fetched * (2 if g.backward and g.tier == "block" else 1) + held + 3 * variant.zoneout
+    per_lane = _values(variant, g.backward) + 3 * variant.zoneout
     return 40 + 4 * options + exchange + projection + 4 * max(g.work.operands * g.tiles, 4) + g.lanes * per_lane
 
 
 @functools.cache
-def _values(variant: Variant, backwards: bool) -> tuple[int, int]:
-    """How many values per unit a turn fetches, and how many others it holds at once."""
+def _values(variant: Variant, backwards: bool) -> int:
+    """How many values per unit a turn fetches or holds."""
     ahead, work = forward(variant), _work(variant, backwards)
     if backwards:
         back = backward(variant)
@@ -192,4 +193,4 @@ def _values(variant: Variant, backwards: bool) -> tuple[int, int]:
         sums = work.gates * work.operands  # the biases
     fetched = sum(len(places.read(values, "record", "given", "output", "mask", "kept")) for values in stages)
     vectors = sum(leaf.detail[0] in variant.cell.vectors for leaf in leaves(itertools.chain(*stages), "parameter"))
-    return fetched, sums + vectors + work.gates * work.operands + work.carried + (1 if backwards else 2)
+    return fetched + sums + vectors + work.gates * work.operands + work.carried + (1 if backwards else 2)

@@ -13,8 +13,10 @@ from ... import cache
 from ..plan.arguments import SUM_THREADS, Arguments, Sums
 from ..plan.forward import Variant, forward
 from ..plan.geometry import Geometry
-from ..plan.phases import THREADS, has_norm, phases
+from ..plan.phases import THREADS, phases
 from ..plan.planner import Plan
+
+INPUT_NORMS = -1
 
 _EMPTY_MODULE = """
 target triple = "nvptx64-nvidia-cuda"
@@ -30,7 +32,7 @@ class Source(NamedTuple):
     variant: Variant
     geometry: Geometry | None = None
     backward: bool = False
-    phase: int = 0  # of the step tier
+    phase: int = 0  # of the step tier, or INPUT_NORMS
 
     @property
     def dtype(self) -> str:
@@ -46,14 +48,15 @@ class Source(NamedTuple):
 
     @property
     def by_unit(self) -> bool:
-        """Whether no unit ever needs another's values."""
-        return not forward(self.variant).feeds and not has_norm(self.variant)
+        """Whether no unit needs another's values inside the time loop."""
+        return not forward(self.variant).feeds
 
     @property
     def name(self) -> str:
         """As a profiler shows it."""
         cell = re.sub(r"\W", "_", self.variant.cell.name, flags=re.ASCII)
-        words = ["rnnfast", cell, self.tier, "backward" if self.backward else "forward"]
+        job = "norm" if self.phase == INPUT_NORMS else self.tier
+        words = ["rnnfast", cell, job, "backward" if self.backward else "forward"]
         return "_".join(words + [str(self.phase + 1)] * (self.phase > 0))
 
 
@@ -99,6 +102,8 @@ def to_ptx(source: Source | Summation, capability: tuple[int, int]) -> str:
         )
     if source.geometry:
         kernel = persistent.kernel(source.variant, source.geometry)
+    elif source.phase == INPUT_NORMS:
+        kernel = step.input_norms(source.variant, source.backward)
     elif source.by_unit:
         kernel = scan.kernel(source.variant, source.backward)
     else:

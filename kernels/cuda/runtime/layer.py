@@ -9,6 +9,7 @@ from ..plan.arguments import SIZES, SUM_THREADS, SUMMED, Arguments, Sums, comput
 from ..plan.backward import backward
 from ..plan.forward import Variant, forward
 from ..plan.geometry import ceil
+from ..plan.phases import NORM_SHARED
 from .blas import Factors, Matrix
 from .driver import Kernel
 from .tiers import Script, Tier, parameters, plane_of
@@ -26,6 +27,7 @@ class Gradients(NamedTuple):
 class Layer(NamedTuple):
     problem: Problem
     tiers: Sequence[Tier]  # the forward pass's, then in training the backward one's
+    norms: Sequence[Kernel]  # likewise, if any input has a norm
     summation: Kernel | None
 
     @property
@@ -41,7 +43,7 @@ class Layer(NamedTuple):
         p, tier, length = self.problem, self.tiers[0], self.record_pitch
         results, products = forward(Variant.of(p)).results, [] if tier.projects else list(self._weighted_inputs())
         chunk = p.steps
-        if products and not p.training:
+        if length and not tier.projects and not p.training:
             chunk = min(p.steps, max(1, CHUNK_BYTES // (p.directions * p.batch * length * SIZES[p.dtype])))
             a = a._replace(records=script.buffer("records", p.directions * chunk * p.batch * length, p.dtype))
         for first in range(0, p.steps, chunk):
@@ -52,7 +54,9 @@ class Layer(NamedTuple):
                     result = plane_of(a.records, d * span * p.batch, length, results[k][0].detail[0], p)
                     source = plane_of(x.address, t * p.batch, x.row, 0, p)
                     script.blas.result(script, p, Factors(link, result, source, own, span * p.batch))
-            tier.write(script, a._replace(first=first, span=span))
+            a = a._replace(first=first, span=span)
+            self._normalise(script, a, False)
+            tier.write(script, a)
             a = a._replace(entering=a.leaving)
 
     def backward(self, script: Script, a: Arguments, fed: Sequence[Sequence[Matrix]], gradients: Gradients) -> None:
@@ -66,6 +70,7 @@ class Layer(NamedTuple):
             count = tier.rows * p.directions * back.total_planes * p.hidden
             a = a._replace(totals=script.buffer("totals", count, computed(p.dtype)))
         tier.write(script, a)
+        self._normalise(script, a, True)
 
         def result(k: int, d: int) -> Matrix:
             return plane_of(a.gradients, d * rows, self.gradient_pitch, back.results[k][0].detail[0], p)
@@ -84,6 +89,10 @@ class Layer(NamedTuple):
                 script.blas.weight_gradient(script, p, Factors(p.cell.links[k], result(k, d), source, own, rows))
         if a.totals:
             self._sum(script, a.totals, gradients.parameters)
+
+    def _normalise(self, script: Script, a: Arguments, backwards: bool) -> None:
+        if self.norms:
+            self.norms[backwards].launch(script, (a.span * a.batch, a.directions, 1), NORM_SHARED, a)
 
     def _weighted_inputs(self) -> Iterator[tuple[int, Link]]:
         return ((k, link) for k, link in enumerate(self.problem.cell.links) if link.is_input and link.weight)

@@ -12,6 +12,7 @@ from rnnfast.backends import KernelFailure, Unsupported
 from rnnfast_kernels import cache
 from rnnfast_kernels.cuda.plan import planner
 from rnnfast_kernels.cuda.plan.backward import backward
+from rnnfast_kernels.cuda.plan.phases import norms
 from rnnfast_kernels.cuda.plan.planner import Plan
 from rnnfast_kernels.cuda.runtime import build
 from rnnfast_kernels.cuda.runtime.blas import Blas
@@ -74,6 +75,8 @@ class Kernels:
         variant, self._device = plan.variant, device
         self._sources = [build.sources(plan, backwards) for backwards in (False, True)[: 1 + variant.training]]
         self._kernels = [[_kernel(source, device) for source in sources] for sources in self._sources]
+        normed = (build.Source(variant, None, source.backward, build.INPUT_NORMS) for source, *_ in self._sources)
+        self._norms = [_kernel(source, device) for source in normed if norms(variant, False, 0)]
         sums = variant.training and backward(variant).totals
         self._summation = _kernel(build.Summation(variant.dtype), device) if sums else None
         self.digest = hashlib.sha256(b"".join(k.cubin for kernels in self._kernels for k in kernels)).hexdigest()
@@ -94,7 +97,7 @@ class Kernels:
                 tiers.append(
                     Scan(kernels[0], problem) if source.by_unit else Stepwise(kernels, problem, source.backward)
                 )
-        return Layer(problem, tiers, self._summation)
+        return Layer(problem, tiers, self._norms, self._summation)
 
 
 @functools.cache
