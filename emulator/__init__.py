@@ -13,6 +13,8 @@ Driver(device=H100, seed=0, count=1)
     from cuLaunchKernelEx. No context is current until cuCtxSetCurrent, on each thread. `seed` picks the order in which
     warps and blocks advance; 0 is lockstep, the quickest. `driver.launches` lists each Launch(name, grid, block,
     cluster, shared, stream, counters); `grid` counts blocks.
+    cuGetProcAddress gives cuLaunchKernelEx and cuMemsetD8Async as C functions. A fault cannot pass through their
+    caller, so they return a status, and cuGetErrorName raises it.
 
 Device, H100, A100, SM89, SM120
     Frozen dataclasses: `dataclasses.replace(H100, sm_count=8)`. `device.cc` is (major, minor).

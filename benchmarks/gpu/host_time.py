@@ -8,6 +8,7 @@ import collections
 import contextlib
 import ctypes
 import ctypes.util
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -53,6 +54,7 @@ def stubbed(find: Callable[[str], int]) -> Iterator[None]:
         yield
 
 
+@functools.cache
 def idle(_: str) -> int:
     """A C function that ignores its arguments and returns 0."""
     return ctypes.cast(ctypes.CDLL(ctypes.util.find_library("m")).fegetround, ctypes.c_void_p).value or 0

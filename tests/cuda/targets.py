@@ -67,7 +67,7 @@ class Target:
         with only(tier, **geometry or {}), engine.logging_to(log := []):
             tf32 = x.data.dtype == torch.float32 and runtime.allows_tf32(cudnn=True)
             compare.check_layer(layer, x, hx, tolerance="tf32" if tf32 else None, **options)
-        ran = [line for line in log if "reference" not in line]
+        ran = [line for line in log if not re.search("reference|a tracer", line)]
         assert len(ran) >= 2, log  # training, then inference
         assert all(line.startswith("CUDA") and set(re.findall(r"(\w+) tier", line)) == {tier} for line in ran), log
 

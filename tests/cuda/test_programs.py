@@ -163,6 +163,15 @@ def test_right_kernels_pass_the_check_on_a_device_with_room_for_one_direction(em
     assert len(emulated.driver.launches) == 4  # the check's three, and the call
 
 
+def test_each_further_program_is_built_only_when_it_is_asked_for(emulated):
+    problem = Problem(builtin("rnn"), "float32", 2, 3, (3,), 8)
+    programs = backend.programs(problem, emulated.device, True)
+    first = next(programs)
+    assert len(emulated.driver.launches) == 1  # its check
+    assert next(programs).description != first.description
+    assert len(emulated.driver.launches) == 2
+
+
 def test_nothing_is_built_during_graph_capture(emulated):
     layer, x = small(emulated)
     emulated.capturing = True

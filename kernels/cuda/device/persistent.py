@@ -29,6 +29,7 @@ from .roles import Role, roles
 from .sites import Site, Sites, locate, sites
 
 add = operator.add
+_UNUSED: Jitted = (None,) * 3  # Numba needs a value even for a name that only a dead branch reads
 
 
 def kernel(variant: Variant, g: Geometry) -> Callable[..., None]:
@@ -64,7 +65,7 @@ def _forward(variant: Variant, g: Geometry, here: Sites, product: weights.Produc
 
     # The input product is either made here, from x, or read from the records, where cuBLAS left it.
     ahead, link = forward(variant), variant.cell.links[0]
-    load_input_weights, fetch_x, project = weights.narrow_input(link, variant.dtype, g) if projects else [None] * 3
+    load_input_weights, fetch_x, project = weights.narrow_input(link, variant.dtype, g) if projects else _UNUSED
     inputs = ahead.results[0] * projects
     gather_inputs = table([(gather_input, gate * g.band_units) for gate in range(len(inputs))])
 

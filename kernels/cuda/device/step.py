@@ -51,7 +51,8 @@ def input_norms(variant: Variant, backwards: bool) -> Callable[..., None]:
 
 def _run(variant: Variant, backwards: bool, work: Work) -> Jitted:
     """`run(a, step, row)`."""
-    return table([((_norm if isinstance(item, Norm) else _stage)(variant, backwards, item),) for item in work])
+    runs = (_norm(variant, backwards, x) if isinstance(x, Norm) else _stage(variant, backwards, x) for x in work)
+    return table([(run,) for run in runs])
 
 
 def _stage(variant: Variant, backwards: bool, stage: Stage) -> Jitted:

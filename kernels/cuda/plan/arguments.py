@@ -12,7 +12,8 @@ from .forward import Variant, forward
 
 # The host may give any of these in a form that is only worked out at the launch.
 Size = Annotated[Any, "int32"]  # T * B and every row length fit 32 bits; offsets are always formed in 64
-Address = Stride = Annotated[Any, "int64"]
+Address = Annotated[Any, "int64"]
+Stride = Annotated[Any, "int64"]
 Real = Annotated[Any, "real"]
 
 SIZES = {"int16": 2, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4, "float64": 8}

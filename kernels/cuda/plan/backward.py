@@ -57,7 +57,7 @@ def backward(variant: Variant) -> Backward:
         returning[places.carried(k)] = variant.unless(RESET, places.partial(k) + late(value))
 
     # Links that get the same gradients, as an LSTM's two do, share their planes. The latest round writes them.
-    planes, results, placed = Planes(), {}, set()
+    planes, results, placed = Planes(), dict[int, tuple[Value, ...]](), set()
     own_feed = {feed.links[0]: feed.plane for feed in ahead.feeds if not feed.weighted}
     for number, links in reversed(list(enumerate(cell.rounds))):
         for k in links:

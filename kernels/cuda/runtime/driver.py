@@ -7,7 +7,7 @@ from cuda.bindings import driver as api
 
 from ..plan import arguments
 from ..plan.geometry import Limits
-from .tape import STREAM, WORD, Function, Tape
+from .tape import STREAM, Function, Tape
 
 Grid = tuple[int, int, int]
 RESERVED_SHARED = 1024  # the linker reports this much static shared memory in every kernel, from sm_90 on
@@ -106,8 +106,7 @@ class Kernel:
     def launch(self, tape: Tape, grid: Grid, shared: int, values: tuple[Any, ...]) -> None:
         """Queues the kernel on the tape's stream. `grid` counts blocks, and `values` is a record of arguments."""
         words = [self._bits(value) if isinstance(value, float) else value for value in arguments.flat(values)]
-        first = tape.put(words)
-        pointers = tape.put(first + WORD * n for n in range(len(words)))
+        pointers = tape.put_with_pointers(words)
         # A CUlaunchConfig. The attribute lasts as long as this kernel.
         shape = struct.unpack("4q", struct.pack("8I", *grid, self._threads, 1, 1, shared, 0))
         config = tape.put((*shape, STREAM, self._attribute.getPtr(), self._tier in ("cluster", "grid")))

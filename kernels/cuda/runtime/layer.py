@@ -21,7 +21,7 @@ class Gradients(NamedTuple):
     """Where a backward pass puts them. Either may be empty."""
 
     sequences: Sequence[Any]
-    parameters: Sequence[Sequence[Any]]  # of each direction
+    parameters: Sequence[tuple[Any, ...]]  # of each direction
 
 
 class Layer(NamedTuple):

@@ -99,7 +99,8 @@ class Writer:
                 dx = [script.buffer(("between", n % 2), p.steps * p.batch * self._width, p.dtype)]
                 fed = [[Matrix(between[n - 1], self._width)] * p.directions]
             else:
-                dx, fed = list(gradients.sequences) * wanted.sequences, self._fed(strides) if wanted.parameters else []
+                dx = list(gradients.sequences) * wanted.sequences
+                fed = self._fed(strides) if wanted.parameters else []
             own = gradients.parameters[n * p.directions : (n + 1) * p.directions] * wanted.parameters
             unread = [arguments.Sequence()] * p.cell.sequences
             a = self._arguments(n, True, unread, dy, given.states, gradients.states * wanted.states)
@@ -154,7 +155,7 @@ class Writer:
 
         The kernels ignore skipped steps, but a NaN there times a zero gradient would still ruin that of the weights.
         """
-        p, fed = self._problem, []
+        p, fed = self._problem, list[list[Matrix]]()
         for address, width, given, link in zip(self._inputs.sequences, p.inputs, strides, p.cell.links, strict=False):
             if not link.weight:
                 fed.append([])

@@ -82,6 +82,13 @@ class Tape:
             self._words.append(value)
         return FRAME + WORD * start
 
+    def put_with_pointers(self, values: Sequence[Later | int]) -> Later:
+        """The same, and then the address of each value. Returns where those start."""
+        first, start = self.put(values).offset, len(self._words)
+        self._words += range(first, first + WORD * len(values), WORD)
+        self._bases += ((word, 0) for word in range(start, len(self._words)))  # the frame's own slot
+        return FRAME + WORD * start
+
     def call(self, function: Function, *arguments: Later | int) -> None:
         word = self.put((function.address, *arguments)).offset // WORD
         self._calls[word] = function

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,8 +35,9 @@ def problem_for(plan: Plan, limits: Limits) -> Problem:
         (g and g.inputs) or INPUTS if link.weight else link.gates * hidden for link in links if link.is_input
     )
     cooperative = [g for g in (plan.forward, plan.backward) if g and g.tier == "grid"]
+    options: dict[str, Any] = variant._asdict() | {"zoneout": 0.25 * variant.zoneout}
     return Problem(
-        **variant._asdict() | {"zoneout": 0.25 * variant.zoneout},
+        **options,
         steps=STEPS,
         batch=min([BATCH, *(ROWS * g.room(limits.shared) for g in cooperative)]),
         inputs=inputs,
@@ -118,8 +120,8 @@ def expected(problem: Problem, inputs: Sequence[Tensor], upstream: Sequence[Tens
     )
     if not problem.training:
         return _named(problem, outputs, [])
-    loss = sum((output * gradient).sum() for output, gradient in zip(outputs, upstream, strict=True))
-    return _named(problem, outputs, torch.autograd.grad([loss], leaves, materialize_grads=True))
+    loss = torch.stack([(y * dy).sum() for y, dy in zip(outputs, upstream, strict=True)]).sum()
+    return _named(problem, outputs, torch.autograd.grad(loss, leaves, materialize_grads=True))
 
 
 def answers(
