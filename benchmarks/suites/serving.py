@@ -137,11 +137,11 @@ def summary(rows: Sequence[Row]) -> str:
         return f"{1e3 * entry.ms:.0f}" + f" / {1e3 * (entry.p99_ms or 0):.0f}" * tail
 
     rows, means, steps = [row for row in rows if any(peer in row.entries for peer in PEERS)], [], []
-    for (weights, mode), some in tables.group(rows, lambda row: (row.label.dtype, row.label.mode)).items():
+    for (weights, cell, mode, _), some in tables.group(rows, lambda row: row.label._replace(case="")).items():
         mean, worst = statistics.geometric_mean(map(lead, some)), min(some, key=lead)
         tail = "" if mode == WHOLE else tables.times(statistics.geometric_mean(lead(row, "p99_ms") for row in some))
-        where = f"{tables.times(lead(worst))} at {worst.label.cell} {worst.label.case}"
-        means.append([weights, mode.capitalize(), f"**{tables.times(mean)}**", where, tail])
+        where = f"{tables.times(lead(worst))} at {worst.label.case}"
+        means.append([weights, cell, mode.capitalize(), f"**{tables.times(mean)}**", where, tail])
 
     for label, some in tables.group(rows, lambda row: row.label._replace(mode="")).items():
         one, every, busy = (next((row for row in some if row.label.mode == mode), None) for mode in (ONE, ALL, BUSY))
@@ -150,7 +150,7 @@ def summary(rows: Sequence[Row]) -> str:
             share = f"{one.speedup(READING):.0%}"
             steps.append([label.dtype, f"{label.cell} {label.case}", *times, micro(every, HALVES), share])
 
-    header = ["Weights", "Work", "Over the fastest peer", "Worst row", "At the 99th percentile"]
+    header = ["Weights", "Cell", "Work", "Over the fastest peer", "Worst row", "At the 99th percentile"]
     times = ["One thread", "All threads", "Beside a busy process"]
     return "\n\n".join(
         [

@@ -95,12 +95,13 @@ def test_threads_are_used_only_while_they_are_quicker(monkeypatch):
     monkeypatch.setattr(punctual, "perf_counter", lambda: clock[0])
     launch = punctual.Punctual(lambda: run(False), lambda: run(True)).launch
     assert calls(2000, 60e-6) > 0.99
-    assert calls(1, 1e-3) == calls(100, 60e-6) == 1  # one hiccup is forgiven
-    assert calls(20_000, 4e-3) < 0.001  # another process has the core
-    assert calls(40_000, 60e-6) > 0.5
+    for _ in range(10):  # bursts, each of which has to wake the threads
+        assert calls(1, 4e-3) == calls(300, 60e-6) == 1
+    assert calls(50_000, 4e-3) < 0.001  # another process has the core
+    assert calls(50_000, 60e-6) > 0.5
     calls(1, 3600)  # the process was suspended
-    assert calls(40_000, 60e-6) > 0.4
-    assert calls(40_000, 130e-6) < 0.03  # waking a thread costs more than it saves
+    assert calls(50_000, 60e-6) > 0.5
+    assert calls(50_000, 130e-6) < 0.03  # waking a thread costs more than it saves
 
 
 @pytest.mark.skipif(not torch.backends.quantized.supported_engines, reason="torch has no quantised kernels here")

@@ -9,32 +9,31 @@ from time import perf_counter
 from .launch import Launcher
 
 FIRST_ALONE = 3  # calls, which measure one thread
-GAIN_SHARE = 1 / 8  # of the time that threads save, for a late frame matters more than an early one
-RETRY_SHARE = 1 / 200  # of the time, at most, that goes on finding out that the threads are still late
-MOST_CREDIT, MOST_DEBT = 2e-3, 10e-3  # in seconds
+GAIN_SHARE = 1 / 2  # of the time that threads save, for a late frame matters more than an early one
+GRACE = 0.012  # seconds that threads may lose. The first calls after a pause have to wake them, which can take a slice
+REST = 200 * GRACE  # seconds of work on one thread, before the others are tried again
 
 
 class Punctual:
-    """Chooses between two launchers with the same results. Threads are used while they have saved more than they lost.
+    """Chooses between two launchers with the same results. Threads are used while they save more than they lose.
 
     Python threads may share it, since a lost update only moves the choice.
     """
 
     def __init__(self, alone: Launcher, threaded: Launcher) -> None:
         self._alone, self._threaded = alone, threaded
-        self._seconds_alone, self._credit, self._calls_alone = float("inf"), 0.0, 0
+        self._seconds_alone, self._calls_alone, self._credit, self._rest = float("inf"), 0, GRACE, 0.0
 
     def launch(self, *words: float) -> None:
         start = perf_counter()
-        if self._credit < 0 or self._calls_alone < FIRST_ALONE:
+        if self._rest > 0 or self._calls_alone < FIRST_ALONE:
             self._alone(*words)
-            self._calls_alone += 1
             self._seconds_alone = min(perf_counter() - start, 1.1 * self._seconds_alone)
-            self._credit += RETRY_SHARE * self._seconds_alone
+            self._calls_alone += 1
+            self._rest -= self._seconds_alone
         else:
             self._threaded(*words)
             saved = self._seconds_alone - (perf_counter() - start)
-            if saved < 0:
-                self._credit = max(self._credit + saved, -MOST_DEBT)
-            elif self._credit < MOST_CREDIT:
-                self._credit += GAIN_SHARE * saved
+            self._credit = min(GRACE, self._credit + min(saved, GAIN_SHARE * saved))
+            if self._credit < 0:
+                self._credit, self._rest = GRACE, REST
