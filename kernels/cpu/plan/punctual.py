@@ -11,6 +11,7 @@ from .launch import Launcher
 FIRST_ALONE = 3  # calls, which measure one thread
 GAIN_SHARE = 1 / 2  # of the time that threads save, for a late frame matters more than an early one
 GRACE = 0.012  # seconds that threads may lose. The first calls after a pause have to wake them, which can take a slice
+MOST_LOST = GRACE / 4  # by one call, so that it takes several late ones to stop them
 REST = 200 * GRACE  # seconds of work on one thread, before the others are tried again
 
 
@@ -33,7 +34,7 @@ class Punctual:
             self._rest -= self._seconds_alone
         else:
             self._threaded(*words)
-            saved = self._seconds_alone - (perf_counter() - start)
+            saved = max(-MOST_LOST, self._seconds_alone - (perf_counter() - start))
             self._credit = min(GRACE, self._credit + min(saved, GAIN_SHARE * saved))
             if self._credit < 0:
                 self._credit, self._rest = GRACE, REST
