@@ -77,7 +77,7 @@ def _check(options: argparse.Namespace, say: Callable[[str], None]) -> list[str]
     device, grid = ("cpu", DRY_RUN_GRID) if dry_run else ("cuda", grids.GPU)
     rows = [row for row in layers.cases(device, grid) if f" {options.k}" in f" {row.label}"]
     own_cells = [row for row in scan.zoo_cases(device) if f" {options.k}" in f" {row.label}"]
-    cases: Sequence[Case] = [*rows, *([] if dry_run else own_cells)]
+    cases: Sequence[Case] = [*rows[: len(rows) // 4], *([] if dry_run else own_cells), *rows[len(rows) // 4 :]]
 
     with contextlib.closing(Worker(start + budget.total)) as worker:
         try:

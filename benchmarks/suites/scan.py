@@ -1,8 +1,9 @@
 """Cells of one's own under `rnnfast.scan`: beside their Python loops, our LSTM and `jax.lax.scan`."""
 
+import contextlib
 import copy
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -47,6 +48,16 @@ class ScanCase(NamedTuple):
     @property
     def label(self) -> Label:
         return Label("float32", self.cell, self.mode, self.published or str(self.shape))
+
+    @contextlib.contextmanager
+    def surroundings(self) -> Iterator[None]:
+        """On a GPU our LSTM has TF32 by default, and a cell only if torch's products do."""
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if self.device == "cuda" else before)
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
 
     def contest(self) -> Contest:
         shape, mode = self.shape, self.mode

@@ -41,19 +41,20 @@ def _problem(numbers: Sequence[int], zoneout: float, words: str) -> tuple[Proble
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernels(arguments: tuple[Any, ...], device: torch.device, conditions: Any) -> Fused | None:
+def _kernels(arguments: tuple[Any, ...], device: torch.device, conditions: Any) -> Fused:
     problem, form = _problem(*arguments)
-    try:
-        return Fused(problem, form, device, next(backends.load(device.type).programs(problem, device, conditions)))
-    except backends.Unsupported as unsupported:
-        unsupported.report()
-        return None
+    return Fused(problem, form, device, next(backends.load(device.type).programs(problem, device, conditions)))
 
 
 def _fused(device: torch.device, numbers: list[int], zoneout: float, words: str) -> Fused | None:
     one_step = words.split(",")[1] in ("B", "")
     conditions = backends.load(device.type).conditions(not one_step and internals.cudnn_enabled())
-    return _kernels((tuple(numbers), zoneout, words), device, conditions)
+    arguments = (tuple(numbers), zoneout, words), device, conditions
+    try:
+        return _kernels(*arguments)
+    except backends.Unsupported as unsupported:  # never kept, since it may hold only during a graph's capture
+        unsupported.report()
+        return None
 
 
 class _Opaque:

@@ -19,47 +19,48 @@ _verdicts: dict[object, int] = {}
 
 
 def winner(
-    contenders: Sequence[Run], problem: Problem, example: Callable[[], list[Tensor]], key: tuple[object, ...]
+    contenders: Sequence[Run],
+    problem: Problem,
+    device: torch.device,
+    example: Callable[[], list[Tensor]],
+    key: tuple[object, ...],
 ) -> int:
     """The place of the fastest contender. The first is taken unless another is clearly faster.
 
-    `key` names the device and whatever else the verdict depends on.
+    `key` names whatever else the verdict depends on.
     """
 
-    def decide() -> int:
+    def calls() -> dict[str, Callable[[], None]]:
         tensors = example()
         leaves = [tensor.requires_grad_() for tensor in tensors if problem.training and tensor.is_floating_point()]
 
         def call(run: Run) -> None:
-            output = run(tensors)[0]
-            if leaves:
-                torch.autograd.grad(output, leaves, output.detach())
+            # The caller may be autograd's one thread for this device, which can take no backward pass while it waits.
+            with torch.autograd.set_multithreading_enabled(False):
+                output = run(tensors)[0]
+                if leaves:
+                    torch.autograd.grad(output, leaves, output.detach())
 
-        def starts(run: Run) -> bool:
-            try:
-                call(run)
-            except RuntimeError:  # such as a lack of memory, which is no reason to fail a call that ours can run
-                return False
-            return True
+        return {str(place): partial(call, run) for place, run in enumerate(contenders)}
 
-        def measure() -> bytes:
-            times = [timing.seconds for timing in compare.race(calls, SECONDS, tensors[0].device).values()]
-            return bytes([times.index(min(times)) if MARGIN * min(times) < times[0] else 0])
+    def measure() -> bytes:
+        times = [timing.seconds for timing in compare.race(calls(), SECONDS, device).values()]
+        return bytes([times.index(min(times)) if MARGIN * min(times) < times[0] else 0])
 
-        calls = {str(place): partial(call, run) for place, run in enumerate(contenders)}
-        # The caller may be autograd's one thread for this device, which cannot take our backward passes while it waits.
-        with torch.autograd.set_multithreading_enabled(False):
-            # Also under a stored verdict: a graph's capture may need the loser, and could not start it.
-            if not all(map(starts, contenders)):
-                return 0
-            return cache.fetch("cuda", (key, torch.__version__, torch.backends.cudnn.version()), measure)[0]
-
-    key = "race", _size_class(problem), *key
-    if key not in _verdicts:
+    key = "race", _size_class(problem), torch.cuda.get_device_name(device) if device.type == "cuda" else "", *key
+    if (key, device) not in _verdicts:
         # A new thread has none of the caller's modes: inference mode, autocast, a checkpoint's hooks, its stream.
-        with ThreadPoolExecutor(1) as pool:
-            _verdicts[key] = pool.submit(decide).result()
-    return _verdicts[key]
+        with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+            try:
+                # A graph's capture may need the loser, and cannot create library handles. These two threads leave
+                # one each in torch's pool, for the caller's thread and for autograd's.
+                for thread in first, second:
+                    thread.submit(lambda: [call() for call in calls().values()]).result()
+                versions = torch.__version__, torch.backends.cudnn.version()
+                _verdicts[key, device] = second.submit(cache.fetch, "cuda", (key, versions), measure).result()[0]
+            except RuntimeError:  # such as a lack of memory, which is no reason to fail a call that the first can run
+                _verdicts[key, device] = 0
+    return _verdicts[key, device]
 
 
 def _size_class(problem: Problem) -> tuple[object, ...]:

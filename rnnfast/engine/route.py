@@ -248,13 +248,9 @@ def choose(problem: Problem, form: str, example: Sequence[Tensor], plain: bool, 
             yield from (route for route, _ in itertools.islice(routes, around.contenders - 1))
 
     contenders = [first, borrowed("it was faster when timed on this device"), *further()]
-    key = _device_name(device), around.conditions, around.cudnn, form, len(contenders)
+    key = around.conditions, around.cudnn, form, len(contenders)
     tensors = functools.partial(_example, problem, form, example)
-    return contenders[race.winner([route.run for route in contenders], problem, tensors, key)]
-
-
-def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return contenders[race.winner([route.run for route in contenders], problem, device, tensors, key)]
 
 
 def _example(problem: Problem, form: str, given: Sequence[Tensor]) -> list[Tensor]:

@@ -123,6 +123,8 @@ def _whole(piece: Piece, values: Values, hidden: int) -> Tensor:
         return values.like.new_full(piece.shape or (hidden,), number)  # type: ignore[arg-type]
     tensor = values.tensors[source.index]
     if layout == "vector":
+        if tensor.device != values.like.device and not tensor.requires_grad:  # a copy would wait for the GPU
+            return values.like.new_full((hidden,), tensor.item())
         if tensor.shape != piece.shape[1:]:
             tensor = tensor.to(values.like.device).expand(piece.shape).reshape(-1)
         return tensor if tensor.is_floating_point() else tensor.to(values.like.dtype)

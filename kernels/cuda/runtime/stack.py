@@ -86,6 +86,7 @@ class Writer:
     def backward(self, strides: Sequence[Strides], upstream: Sequence[Strides | None], wanted: Wanted) -> Pass:
         p, script = self._problem, self._script
         records, between = self._slots(p.layers), self._slots(p.layers - 1)
+        self._align([*records, *between], 16)  # a saved-tensor hook may have put them anywhere
         given = p.named_outputs(self._slots(p.outputs + p.cell.states))
         count = len(p.inputs) + p.cell.states * p.initial + p.layers * p.directions * len(p.cell.parameters)
         gradients: Inputs = p.named_inputs(self._slots(count))

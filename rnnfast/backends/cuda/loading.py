@@ -64,8 +64,11 @@ def _program(problem: Problem, plans: list[Plan], layers: list[Layer], device: D
         return f"{plan.tier} tier: {'TF32' if tf32 else problem.dtype}, {how}"
 
     description = "CUDA " + "; then ".join(dict.fromkeys(map(describe, plans, layers)))
-    blas, persistent = Blas(problem.dtype, tf32, runtime.blas_function), all(plan.tier != "step" for plan in plans)
-    return Program(problem, layers, device, blas, description, persistent)
+    try:
+        blas = Blas(problem.dtype, tf32, runtime.blas_function)
+    except (OSError, AttributeError) as error:
+        raise KernelFailure(f"torch's cuBLAS could not be loaded: {error}") from error
+    return Program(problem, layers, device, blas, description, all(plan.tier != "step" for plan in plans))
 
 
 class Kernels:
