@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from rnnfast_kernels.cpu.codegen import host
+
 ROOT = Path(__file__).parents[2]
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="generates x86 code")
 
@@ -102,6 +104,12 @@ def test_processes_fill_one_cold_cache_which_is_then_damaged(tmp_path):
 @pytest.mark.parametrize(("name", "features", "bits"), [("haswell", "+avx,+avx2,+fma", 256), ("x86-64", "", 128)])
 def test_older_processors_share_the_cache_but_not_its_code(name, features, bits):
     assert f"{bits}-bit" in finish(start(TRAIN, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features))
+
+
+@x86
+@pytest.mark.skipif(host.VECTOR_BYTES == 64, reason="every other test runs this layout here")
+def test_the_layout_and_the_integers_of_avx512(tmp_path):
+    finish(start("from tests.cpu import wide; wide.main()", RNNFAST_CACHE_DIR=tmp_path))
 
 
 @x86
