@@ -21,7 +21,7 @@ from rnnfast_kernels.problem import Problem, Strides, Wanted
 
 _library = ctypes.CDLL(LIBRARY)
 # Part of torch's stable C interface. A pool of our own would fight torch's spinning threads for the cores.
-pool = Pool(ctypes.cast(_library.torch_parallel_for, ctypes.c_void_p).value or 0)
+pool = Pool(ctypes.cast(_library.torch_parallel_for, ctypes.c_void_p).value or 0, torch.get_num_threads)
 
 _LARGE_BYTES = 4 << 20
 _BRIEF_STEPS = 16  # in a longer call, a team soon sheds a member that is late

@@ -160,8 +160,8 @@ class Stream:
         rows = rows.tolist() if isinstance(rows, Tensor) else list(rows) if isinstance(rows, tuple | set) else rows
         chosen = np.arange(self.batch)[slice(None) if rows is None else rows]
         with self._lock:
-            for state in self._states:
-                state[:, chosen.tolist()] = 0
+            for state in self._states:  # torch would use its thread pool, which hangs in a forked server
+                (state.numpy() if self._packed else state)[:, chosen.tolist()] = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy goes on from the same state, by itself."""

@@ -1,7 +1,10 @@
 """One layer used from many threads and processes, and for a long time."""
 
 import multiprocessing
+import os
 import random
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -13,6 +16,7 @@ import rnnfast
 from rnnfast_kernels.cpu.codegen import compiler
 from tests.cases import pair
 from tests.compare import TOLERANCES, assert_close
+from tests.cpu.test_machines import finish, start
 
 
 def test_eight_threads_share_a_layer(threads):
@@ -60,11 +64,56 @@ def test_a_forked_child_that_keeps_the_parents_thread_count(threads):
             assert abs(encode(x).numpy() - output).max() <= TOLERANCES[torch.float32]
             assert abs(encode(x[:-1]).numpy() - output[:-1]).max() <= TOLERANCES[torch.float32]
 
+    run_forked(child)
+
+
+def run_forked(child):
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     process.join(60)
     process.kill()
     assert process.exitcode == 0
+
+
+# A server that loads its model and then forks. Copying the weights starts torch's threads, though no kernel has run.
+PRELOAD = """
+import os, signal, numpy as np, torch, rnnfast
+
+def serve(threads):
+    if not os.fork():
+        signal.alarm(60)
+        torch.set_num_threads(2)
+        stream, frames = frozen.stream(16), np.ones((40, 16, 64), np.float32)
+        assert np.array_equal(stream(frames), (stream.reset(), stream(frames))[1])
+        assert threads in rnnfast.explain(stream, frames)
+        os._exit(0)
+    assert os.wait()[1] == 0
+
+for count, threads in ((1, "2 threads"), (2, "1 thread")):
+    torch.set_num_threads(count)
+    frozen = rnnfast.freeze(torch.nn.RNN(64, 512))
+    serve(threads)
+"""
+
+
+@pytest.mark.skipif(os.cpu_count() < 2, reason="one core runs every layer on one thread")
+def test_children_forked_after_freeze_have_threads_only_if_the_parent_had_none():
+    finish(start(PRELOAD))
+
+
+def test_a_fork_while_another_thread_compiles():
+    def slow_compilation():
+        with compiler._lock:
+            started.set()
+            time.sleep(0.3)
+
+    def child():
+        assert not compiler._lock.locked()
+
+    started = threading.Event()
+    threading.Thread(target=slow_compilation).start()
+    started.wait()
+    run_forked(child)
 
 
 def test_memory_and_compiled_code_stay_flat_as_shapes_vary():

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -20,6 +22,8 @@ from .vector import I32, I64, RowsType, inline
 Kernel = Callable[..., Any]
 _lock = threading.Lock()
 _loaded: dict[Hashable, Any] = {}  # the engines that own the code
+if sys.platform != "win32":  # a child forked in the middle of another thread's compilation could never compile
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ The barrier is one word: the shares that have arrived, those that were handed ov
 
 import os
 import sys
+from collections.abc import Callable
 
 from ..codegen.scalar import compare_and_swap, fetch_add, load_acquire, pause, store_release
 from ..codegen.vector import inline
@@ -23,16 +24,17 @@ class Pool:
     """A C function `parallel_for(begin, end, grain, function, data)`, which calls `function(first, last, data)`.
 
     An OpenMP pool does not survive a fork: a child that entered it would wait for ever for the parent's threads. So
-    there `address` is null, if the parent `used` it.
+    there `address` is null if the parent may have started them: it `used` the pool, or it has several `threads`, and so
+    any large operation of the pool's owner has.
     """
 
-    def __init__(self, address: int) -> None:
-        self.address, self.used = address, False
+    def __init__(self, address: int, threads: Callable[[], int]) -> None:
+        self.address, self.used, self._threads = address, False, threads
         if sys.platform != "win32":
             os.register_at_fork(after_in_child=self._forked)
 
     def _forked(self) -> None:
-        if self.used:
+        if self.used or self._threads() > 1:
             self.address = 0
 
 
