@@ -20,9 +20,9 @@ from rnnfast.forecast.pretrained import summary
 from rnnfast.forecast.pretrained.simulate import KINDS, Kind, Simulator
 from rnnfast.forecast.settings import for_pretrained
 
-STEPS, BATCH_SIZE, LEARNING_RATE = 7000, 256, 6e-3
+STEPS, BATCH_SIZE, LEARNING_RATE = 3600, 192, 6e-3
 TARGETS = 12  # of each window, out of all its steps ahead
-POOL, PASSES = 2**16, 2  # windows that are simulated at a time, and how often each is learnt from
+POOL, PASSES = 2**16, 3  # windows that are simulated at a time, and how often each is learnt from
 DRAWN_VALUES = 2**17  # in one call of the simulator
 
 

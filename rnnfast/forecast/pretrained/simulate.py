@@ -22,7 +22,7 @@ class Kind(NamedTuple):
 KINDS = (
     Kind(0.17, (), 1, (10, 50), 10),  # years
     Kind(0.15, (4,), 4, (14, 130), 12),  # quarters
-    Kind(0.27, (12,), 12, (30, 240), 24),  # months
+    Kind(0.28, (12,), 12, (30, 240), 24),  # months
     Kind(0.015, (), 1, (2, 12), 24),  # series that have only just begun
     Kind(0.015, (4,), 4, (2, 14), 24),
     Kind(0.035, (12,), 12, (4, 36), 48),
@@ -66,7 +66,8 @@ class Simulator:
         market = self.some(0.35 if self.periods[:1] == (5,) else 0.08 if self.fine else 0.03)
         quiet = np.where(self.some(0.05), self.spread(0.003, 0.3), 1)
         level = self.growth() + (self.bends(pace) + self.wander(pace)) * quiet**1.5
-        level = np.where(market, (pace * self.shocks() + self.uniform(-0.03, 0.15) / self.year).cumsum(1), level)
+        moves = pace * self.spread(1, 1.5 if self.fine else 5) * self.shocks() + self.uniform(-0.03, 0.15) / self.year
+        level = np.where(market, moves.cumsum(1), level)
         rough = self.cycle(pace, noise) * quiet + noise * loudness * self.shocks() + self.outliers(noise + pace)
         values = self.link(level, season * ~market + effect, rough * quiet * ~market)
         values = self.counted(values, season, known) if zeros else self.measured(values)
