@@ -27,7 +27,8 @@ def run(task: Task, seed: int, steps: int | None, *, alone: bool) -> tuple[Forec
     torch.set_num_threads(1)  # so that processor time is the time on an idle core
     model = Forecaster(task.horizon, seed=seed, device="cpu", verbose=False)
     parts = [task._replace(data=rows) for _, rows in task.data.groupby("unique_id", sort=False)] if alone else [task]
-    model.fit(parts[0].part("training"), max_steps=2)  # so that compiling the kernels is not timed
+    warm_up = Forecaster(2, device="cpu", verbose=False)  # so that loading the kernels is not timed
+    warm_up.fit(np.random.default_rng(0).random((100, 8)), max_steps=1).predict()
     tables, seconds = [], 0.0
     for part in parts:
         training, validation = part.part("training"), part.part("validation")

@@ -60,6 +60,7 @@ def m4_hourly(folder: Path) -> Task:
 
 def stocks5(folder: Path) -> Task:
     wide = pd.read_csv(folder / "stocks5.csv", index_col=0, parse_dates=True).loc["2014":"2018"]
+    wide.index = pd.bdate_range("2014", periods=len(wide))  # a step is a trading day, so holidays are closed up
     known = int(0.8 * len(wide))
     return Task(_long(wide, training=known, test=len(wide) - known), 7, 1, "B")
 

@@ -23,6 +23,7 @@ from rnnfast.forecast.data.covariates import Covariates
 from rnnfast.forecast.data.panel import Panel, Track
 from rnnfast.forecast.data.spacing import Spacing
 from rnnfast.forecast.files.output import writing
+from rnnfast.forecast.model.calibration import Calibration
 from rnnfast.forecast.model.fitted import Fitted
 from rnnfast.forecast.model.layout import Layout
 from rnnfast.forecast.model.train import Check
@@ -42,7 +43,7 @@ def save(fitted: Fitted, path: str | PathLike[str]) -> None:
     arrays = {f"network/{name}": tensor.cpu().numpy() for name, tensor in fitted.network.state_dict().items()}
     untrained = np.full(2 + layout.covariates.width(layout.covariates.names), np.nan)
     arrays |= {
-        "widening": fitted.widening,
+        "widening": fitted.calibration.widening,
         "checks": np.array(fitted.checks, np.float64).reshape(-1, 3),
         "series/moments": np.stack([layout.moments.get(name, untrained) for name in layout.names]),
         "series/signed": np.array([name in layout.signed for name in layout.names]),
@@ -68,7 +69,8 @@ def save(fitted: Fitted, path: str | PathLike[str]) -> None:
         "cycles": layout.cycles,
         "periods": layout.periods,
         "legacy": layout.legacy,
-        "naive": fitted.naive,
+        "frequency": fitted.calibration.frequency,
+        "naive": fitted.calibration.naive,
         "method": fitted.method,
         "dates": _dates(tracks[0].times),
     }
@@ -141,11 +143,12 @@ def _read(description: dict[str, Any], arrays: dict[str, np.ndarray], device: st
     network.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, assign=True)
     checks = [Check(int(step), score, loss if step else None) for step, score, loss in arrays["checks"].tolist()]
     panel = Panel(tracks, _spacing(description["spacing"]), covariates)
-    return Fitted(layout, network, arrays["widening"], panel, checks, description["naive"], description["method"])
+    calibration = Calibration(arrays["widening"], description["frequency"], description["naive"])
+    return Fitted(layout, network, calibration, panel, checks, description["method"])
 
 
 def _from_1(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    description |= {"periods": [], "legacy": True, "naive": 0, "method": "Trained a new network"}
+    description |= {"periods": [], "legacy": True, "frequency": 1, "naive": 0, "method": "Trained a new network"}
     arrays["series/signed"] = np.ones(len(description["names"]), bool)
 
 

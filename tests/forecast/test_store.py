@@ -23,6 +23,11 @@ def with_covariates():
     return data
 
 
+def with_zeros():
+    """What the files of version 2 were fitted on."""
+    return with_covariates().assign(b=lambda rows: rows["b"] * (np.arange(104) % 3 == 0))
+
+
 @pytest.mark.parametrize(
     ("data", "settings"),
     [
@@ -63,6 +68,15 @@ def test_format_version_1_still_forecasts_the_same(monkeypatch, tmp_path, saved_
     expected["forecast-median"] = expected["forecast"]
     for data in None, with_covariates():
         assert_frame_equal(model.predict(data, samples=1), expected, check_dtype=False, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["pretrained", "new"])
+def test_format_version_2_still_forecasts_the_same(monkeypatch, name):
+    model = Forecaster.load(path := VERSION_1.with_stem(f"version-2-{name}"), device="cpu")
+    monkeypatch.setattr(Seq2Seq, "train", lambda network, mode=True: network)
+    expected = pd.read_csv(path.with_suffix(".csv"), parse_dates=["ds"])
+    for data in None, with_zeros()[["a", "b", *model.covariates.names]]:
+        assert_frame_equal(model.predict(data, samples=1), expected, check_dtype=False, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,8 @@ class Distribution(NamedTuple):
         return ratio.where(ratio.isfinite() & ((values != 0) | (self.zero == 0)), torch.nan)
 
     def quantile(self, share: float) -> np.ndarray:
-        rest = (share - self.zero) / (1 - self.zero)
+        zero = self.zero if self.zero.any() else self.zero.new_zeros(())  # then one normal score serves all
+        rest = (share - zero) / (1 - zero)
         scores = torch.special.ndtri(rest.clamp(1e-9, 1 - 1e-9))
         values = self._values(self.centre[..., None] + (self.slopes * _runs(scores)).sum(-1, keepdim=True))
         return values[..., 0].where(rest > 0, 0).numpy()

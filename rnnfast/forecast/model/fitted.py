@@ -4,8 +4,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from rnnfast.forecast import pretrained
 from rnnfast.forecast.data.frames import Data, observations
 from rnnfast.forecast.data.panel import Panel
@@ -13,6 +11,7 @@ from rnnfast.forecast.data.seasons import find_periods
 from rnnfast.forecast.errors import check_count, show
 from rnnfast.forecast.limits import MOST
 from rnnfast.forecast.model import predict
+from rnnfast.forecast.model.calibration import Calibration
 from rnnfast.forecast.model.layout import Layout
 from rnnfast.forecast.model.network import Seq2Seq
 from rnnfast.forecast.model.predict import Forecast
@@ -25,10 +24,9 @@ from rnnfast.forecast.settings import for_pretrained
 class Fitted:
     layout: Layout
     network: Seq2Seq
-    widening: np.ndarray  # factors on the width of the network's bands, by steps ahead
+    calibration: Calibration
     panel: Panel  # what `fit` saw, held-out stretch included; once loaded from a file, only its end
     checks: list[Check]
-    naive: int  # the lag of the naive forecast that stands in for the network's median, or 0
     method: str  # what `fit` did, in words
 
     def lay_out(self, data: Data | None) -> Panel:
@@ -54,7 +52,7 @@ class Fitted:
         shared = {name: getattr(settings, name) for name in ("horizon", "gap", "holidays", "device", "seed")}
         layout = Layout.pretrained(for_pretrained(shared | {"batch_size": 1}, periods), panel, periods)
         layout = replace(layout, signed=layout.signed | self.layout.signed)
-        return Fitted(layout, pretrained.load(settings.device), np.ones(1), panel, [], 0, self.method)
+        return Fitted(layout, pretrained.load(settings.device), Calibration(), panel, [], self.method)
 
     def rolling(self, panel: Panel, start: Any, step: int, horizon: int | None, samples: int) -> list[Forecast]:
         """From every `step`-th origin of a backtest."""
@@ -91,4 +89,4 @@ class Fitted:
     def forecast(self, windows: Windows, places: Places, samples: int) -> list[Forecast]:
         check_count("samples", samples, most=MOST["samples"])
         with seeded(self.layout.settings):
-            return predict.forecast(self.network, self.widening, self.naive, windows, places, samples)
+            return predict.forecast(self.network, self.calibration, windows, places, samples)

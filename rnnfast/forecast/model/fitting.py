@@ -16,6 +16,7 @@ from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.data.seasons import find_periods
 from rnnfast.forecast.errors import DataError, listing
 from rnnfast.forecast.model.batch import Batch
+from rnnfast.forecast.model.calibration import Calibration
 from rnnfast.forecast.model.fitted import Fitted
 from rnnfast.forecast.model.heldout import HeldOut, sample
 from rnnfast.forecast.model.layout import Layout
@@ -31,6 +32,7 @@ FEWEST_TO_TUNE = 600  # values. With fewer, the held-out part cannot tell a gain
 LEAST_GAIN = 0.01
 CLOSE = 1.05  # a pretrained network this near to a new one's score may pass it when tuned
 LAST_SHARE = 0.2  # of a limit, kept for the latest values
+COUNTED_STEPS = 32  # ahead, over which the pretrained network's rare sales are added up
 CALIBRATED_HORIZONS = 4  # how far past the trained horizon a new network's bands are measured
 
 
@@ -98,7 +100,7 @@ class Fitting:
 
     def _as_it_is(self, layout: Layout) -> Fitted:
         method = "Used the pretrained network as it is: the data is too short to check it on"
-        return Fitted(layout, pretrained.load(layout.settings.device), np.ones(1), self.whole, [], 0, method)
+        return Fitted(layout, pretrained.load(layout.settings.device), Calibration(), self.whole, [], method)
 
     def _tune(self, held_out: HeldOut, other: Candidate | None, limited: bool) -> Candidate:
         layout = held_out.windows.layout
@@ -145,7 +147,7 @@ class Fitting:
             further = Windows(windows.panel, layout, max(settings.horizon, room))
             held_out = self._held_out(further, sample(further, places))
         with seeded(settings):
-            widening = held_out.widening(network, naive)
+            calibration = Calibration(held_out.widening(network, naive), naive=naive)
 
         last = 0
         if kept.step and not self._spent():
@@ -154,8 +156,12 @@ class Fitting:
             trainer = Trainer(network, draw, replace(settings, learning_rate=settings.learning_rate / 2))
             outcome = self._spend(trainer, None, Plan(math.ceil(kept.step / 3), title="Latest values"), 1, None)
             network, last = outcome.network, outcome.checks[-1].step
+        if windows.has_zeros:  # a held-out part has too few rare sales to go by, and one factor cannot overfit
+            windows = Windows(windows.panel, layout, COUNTED_STEPS) if settings.pretrained else windows
+            everywhere = self._held_out(windows, sample(windows, windows.places()))
+            calibration = calibration._replace(frequency=everywhere.frequency(network, calibration))
         method = "Interrupted. " * self.interrupted + _method(layout, checks, kept, last, errors, naive)
-        return Fitted(layout, network, widening, self.whole, checks, naive, method)
+        return Fitted(layout, network, calibration, self.whole, checks, method)
 
 
 def new_layout(given: dict[str, Any], training: Panel, whole: Panel) -> Layout:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rnnfast.forecast.data.panel import Track
+from rnnfast.forecast.model.calibration import RARE, Calibration
 from rnnfast.forecast.model.distribution import Distribution
 from rnnfast.forecast.model.network import Seq2Seq
 from rnnfast.forecast.model.windows import Places, Windows
@@ -21,6 +22,7 @@ SCORED_SHARES = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98)
 WORST_ERROR = 1000  # in usual changes; a glitch must not decide anything
 MATCHED_LEVELS = (0.8, 0.95)
 CALIBRATION_SAMPLES = 8
+FEW_SALES = 10  # that count as much as a network's own idea of their total
 TRUST = 60  # independent errors that count as much as the pretrained network's own idea of its bands
 
 
@@ -54,11 +56,10 @@ class HeldOut:
         counts = (min(len(own), (own[-1] - own[0]) / apart + 1) for own in self._places if len(own))
         return max(1, sum(counts) * self.truth.shape[2])
 
-    def forecast(self, network: Seq2Seq, samples: int = 0, naive: int = 0) -> Distribution:
+    def forecast(self, network: Seq2Seq, samples: int = 0) -> Distribution:
         """Without `samples`, in one pass with dropout off."""
         parts = (Distribution.of(batch.predict(network, samples), batch.units) for batch in self.batches)
-        found = Distribution.joined(list(parts))
-        return found.moved(self.windows.naive(self.origins, naive).cpu()) if naive else found
+        return Distribution.joined(list(parts))
 
     def score(self, network: Seq2Seq) -> float:
         """Twice the mean pinball loss, which is about the CRPS. Unlike a likelihood, a few outliers do not rule it."""
@@ -87,7 +88,8 @@ class HeldOut:
         A network's own are too narrow where it has overfitted, after the first step under teacher forcing, and beyond
         the horizon that it was trained for.
         """
-        found = self.forecast(network, CALIBRATION_SAMPLES, naive)
+        neutral = Calibration(np.ones(self.windows.horizon), naive=naive)
+        found = neutral.applied(self.forecast(network, CALIBRATION_SAMPLES), self.windows, self.origins)
         bounds = [NormalDist().inv_cdf(0.5 + level / 2) for level in MATCHED_LEVELS]
         ratios = torch.stack([found.excess(self.truth, bound) for bound in bounds]).numpy()
         steps = np.arange(1, self.windows.horizon + 1)
@@ -105,13 +107,24 @@ class HeldOut:
                 np.nanquantile(own[:, members - 1], level) for own, level in zip(ratios, MATCHED_LEVELS, strict=True)
             )
             factor = max(math.prod(fits) ** (1 / len(ratios)), 0.01)
-            # Overlapping windows share their errors, and so, by half, do series that share their times.
             count = self.independent(centres[-1]) * np.isfinite(ratios[0][:, members - 1]).mean()
             if self.windows.settings.pretrained:
-                factors.append(factor ** (count / (count + TRUST)))
+                # However many series there are, a short held-out stretch is one draw of good or bad times.
+                rounds = max(own[-1] - own[0] for own in self._places if len(own)) / self.windows.horizon
+                factors.append(factor ** (count / (count + TRUST) * (rounds + 1) / (rounds + 4)))
             else:
                 factors.append(factor * (1 + 1 / max(1, count)))  # few errors widen the band, as in Student's t
         return np.interp(steps[: measured[-1]], centres, factors)
+
+    def frequency(self, network: Seq2Seq, calibration: Calibration) -> float:
+        """The factor on the chance of a rare sale that makes the means add up to the truth, as far as sales show it."""
+        found = calibration.applied(self.forecast(network), self.windows, self.origins)
+        size = torch.from_numpy(found._replace(zero=torch.zeros_like(found.zero)).moments()[0])
+        # Sales count in their forecast size. A unit that knew the truth would give quiet spells more weight.
+        rare = ~self.truth.isnan() & (found.zero > RARE) & (size > 0)
+        truth, expected = float((self.truth / size)[rare].clamp(max=100).sum()), float((1 - found.zero[rare]).sum())
+        sales = expected / max(1, len(self.origins) / self.independent(self.windows.horizon))  # windows overlap
+        return 1 + (truth / expected - 1) * sales / (sales + FEW_SALES) if expected else 1.0
 
     def _mean(self, errors: Tensor) -> float:
         scaled = (errors / self.unit).nan_to_num(WORST_ERROR).clamp(max=WORST_ERROR)[self.counted]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
 from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.errors import DataError
+from rnnfast.forecast.model.calibration import Calibration
 from rnnfast.forecast.model.distribution import Distribution
 from rnnfast.forecast.model.network import Seq2Seq
 from rnnfast.forecast.model.windows import Places, Windows
@@ -45,20 +45,15 @@ def check_levels(level: float | Sequence[float]) -> list[float]:
 
 
 def forecast(
-    network: Seq2Seq, widening: np.ndarray, naive: int, windows: Windows, places: Places, samples: int
+    network: Seq2Seq, calibration: Calibration, windows: Windows, places: Places, samples: int
 ) -> list[Forecast]:
-    """Forecasts from the origins at `places` in each span. `widening` and `naive` are as in `Fitted`."""
+    """Forecasts from the origins at `places` in each span."""
     steps, origins = np.arange(1, windows.horizon + 1), windows.origins(places)
-    factors = widening[steps.clip(max=len(widening)) - 1]
-    if not windows.settings.pretrained:  # past what was held out, errors are taken to grow as a random walk's do
-        factors = factors * np.sqrt(np.maximum(1, steps / len(widening)))
-
     parts, moments, done = [], np.empty((2, len(origins), windows.horizon, network.series)), 0
     for batch in windows.batches(origins):
         part = Distribution.of(batch.predict(network, samples), batch.units)
-        part = part._replace(slopes=part.slopes * torch.from_numpy(factors)[:, None, None])
         rows = slice(done, done := done + len(part.centre))
-        parts.append(part.moved(windows.naive(origins[rows], naive).cpu()) if naive else part)
+        parts.append(calibration.applied(part, windows, origins[rows]))
         moments[:, rows] = parts[-1].moments()
     if not np.isfinite(moments).all():
         raise DataError("the forecast overflows: the values are too large, or too far from those it was trained on")

@@ -137,7 +137,7 @@ def train(
                     if processes.largest(step - best_check.step >= plan.patience * plan.interval):
                         break
         except KeyboardInterrupt:
-            if not step:  # there is nothing to keep
+            if score and not first and not step:  # a new network has nothing to keep yet
                 raise
             interrupted = True
         if step > checks[-1].step:

@@ -19,6 +19,7 @@ from rnnfast.forecast.limits import check_rows, check_size
 from rnnfast.forecast.model import scaling
 from rnnfast.forecast.model.batch import Batch
 from rnnfast.forecast.model.layout import Layout
+from rnnfast.forecast.pretrained.screen import screened
 from rnnfast.forecast.pretrained.summary import Cut, summarise
 from rnnfast.forecast.settings import FEWEST_STEPS
 
@@ -61,7 +62,7 @@ class Windows:
             row += len(blocks[-1]["values"])
         tables = {kind: np.concatenate([block[kind] for block in blocks]) for kind in blocks[0]}
         self._seen = tables["seen"].sum(axis=1) > 0
-        self._zeros = bool(((tables["values"] == 0) & tables["floored"]).any()) and not layout.legacy
+        self.has_zeros = bool(((tables["values"] == 0) & tables["floored"]).any()) and not layout.legacy
         # Values stay float64 until they are centred: float32 would flatten a meter reading of 1e9 that moves by 1.
         self._tables = {kind: torch.from_numpy(rows).to(settings.device) for kind, rows in tables.items()}
 
@@ -171,13 +172,14 @@ class Windows:
     def gather(self, origins: Tensor) -> Batch:
         """The windows at `origins` (B,), without a host sync."""
         if not self.settings.pretrained:
-            return scaling.gather(self._tables, origins, self.layout, self.horizon, self._zeros)
+            return scaling.gather(self._tables, origins, self.layout, self.horizon, self.has_zeros)
         behind, leads = torch.arange(1 - self.history, 1, device=origins.device), self.leads()
         history, target = (self.values(origins, steps)[..., 0] for steps in (behind, leads))
         known = self._tables.get("future", self._tables["values"][:, :0])
         before, after = (_take(known, self._around(origins, steps)[0]) for steps in (behind, leads))
+        history = screened(history, min(self.layout.periods, default=1))
         cut = Cut(history, target, leads[None], before, after, _take(self._tables["floored"], origins))
-        return summarise(cut, self.layout.periods, self._ahead, self._zeros)
+        return summarise(cut, self.layout.periods, self._ahead, self.has_zeros)
 
     def batches(self, origins: Tensor) -> Iterator[Batch]:
         """The windows at `origins` in order, a bounded number at a time."""

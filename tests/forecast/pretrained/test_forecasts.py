@@ -69,6 +69,15 @@ def test_a_rare_flag_is_not_explained_away_as_noise(rng, on_the_day):
     assert (table["forecast-hi-80"] - table["forecast-lo-80"]).max() < 16
 
 
+@pytest.mark.parametrize("share", [0.03, 0.2])
+def test_rare_sales_have_the_right_total_and_bands_that_include_zero(rng, share):
+    data = dated((rng.random((400, 60)) < share) * rng.integers(1, 10, (400, 60)))
+    table = default(7).fit(data, max_steps=1).predict()
+    assert table["forecast"].mean() == pytest.approx(5 * share, rel=0.12)
+    assert table["forecast-std"].mean() == pytest.approx(data.std().mean(), rel=0.25)
+    assert (table[BANDS[:3]] == 0).all(axis=None)
+
+
 @pytest.mark.parametrize("make", [default, small, lambda horizon: small(horizon, scaling="global")])
 def test_a_series_that_was_never_negative_is_never_forecast_below_zero(rng, make):
     stock = np.maximum(0, 195 - np.arange(200) + rng.normal(0, 3, 200))
