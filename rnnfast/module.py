@@ -112,7 +112,9 @@ class Fused(nn.Module):
             self.__dict__["nonlinearity"] = value.removeprefix("RNN_").lower()
         elif name == "qconfig":  # torch's quantisation gives every module one, then converts only its exact classes
             warnings.warn(_NOT_QUANTISED, stacklevel=2)
-        super().__setattr__(name, float(value) if name == "dropout" and isinstance(value, bool | Tensor) else value)
+        elif name == "dropout" and isinstance(value, bool | Tensor):  # which torch's operators take as a number
+            value = float(value)
+        super().__setattr__(name, value)
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         # Opacus asks for these before it looks a layer up, and may have been imported after the layer was made.

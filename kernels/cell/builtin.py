@@ -20,7 +20,9 @@ class _Step:
 
     def link(self, suffix: str, source: Value, gates: int = 1, first: int = 0, **more: Any) -> list[Value]:
         names = {role: f"{role}_{suffix}" for role in ("weight", "bias", "gain")}
-        parts = {role: Part(self.parameters.index(n), first) for role, n in names.items() if n in self.parameters}
+        parts: dict[str, Any] = {
+            role: Part(self.parameters.index(n), first) for role, n in names.items() if n in self.parameters
+        }
         if not parts:
             return [source]
         self.links.append(Link(source, gates, masked=suffix == "hh", **parts | more))

@@ -151,7 +151,7 @@ def _random_state(device: torch.device) -> list[Any]:
     """Of torch's, Python's and NumPy's own generators."""
     on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" and not route.capturing(device) else []
     torchs = [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpu)]
-    return [*torchs, random.getstate(), pickle.dumps(np.random.get_bit_generator().state)]
+    return [*torchs, random.getstate(), pickle.dumps(np.random.get_state(legacy=False))]
 
 
 @functools.cache
