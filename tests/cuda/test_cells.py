@@ -12,7 +12,7 @@ from .targets import only, thorough
 HALVES = [torch.float16, torch.bfloat16]
 
 
-@pytest.mark.parametrize("kind", [thorough("rnn"), "gru", "lstm"])
+@pytest.mark.parametrize("kind", [thorough("rnn"), thorough("gru"), "lstm"])
 def test_step_tier_in_float64(target, kind):
     layer = target.layer(kind, 3, 261, bidirectional=True, dtype=torch.float64)  # more units than a block has threads
     target.check("step", layer, *target.inputs(layer, 3, 2))
@@ -21,7 +21,7 @@ def test_step_tier_in_float64(target, kind):
 @pytest.mark.parametrize("kind", [thorough("rnn"), thorough("gru"), "lstm"])
 @pytest.mark.usefixtures("true_float32")
 def test_step_tier_in_true_float32(target, kind):
-    layer = target.layer(kind, 5, 19, bias=False)
+    layer = target.layer(kind, 5, 19)
     target.check("step", layer, *target.inputs(layer, 4, 3, state=False))
 
 
@@ -29,7 +29,7 @@ def test_step_tier_in_true_float32(target, kind):
     ("kind", "dtype"), [thorough("rnn", HALVES[1]), thorough("gru", HALVES[1]), ("lstm", HALVES[0])], ids=str
 )
 def test_step_tier_in_16_bits(target, kind, dtype):
-    layer = target.layer(kind, 5, 19, bidirectional=True, dtype=dtype)
+    layer = target.layer(kind, 5, 19, bias=False, bidirectional=True, dtype=dtype)
     target.check("step", layer, *target.inputs(layer, 4, 3))
     target.check("step", layer, *target.inputs(layer, 1, 3))
 
@@ -68,7 +68,7 @@ def test_a_16_bit_lstm_keeps_c_in_float32(target, tier):
         thorough("grid", "gru", torch.float32, 6, 70),
         ("grid", "lstm", torch.float32, 65, 45),
         thorough("grid", "rnn", torch.bfloat16, 65, 96),
-        ("grid", "gru", torch.float16, 65, 75),
+        thorough("grid", "gru", torch.float16, 65, 75),
         ("grid", "lstm", torch.bfloat16, 64, 80),
     ],
     ids=str,
@@ -97,7 +97,7 @@ def test_stacked_batch_first_layers(target):
     target.check("block", layer, *target.inputs(layer, 3, 5), geometry={"inputs": 0})
 
 
-@pytest.mark.parametrize(("tier", "sm_count"), [("cluster", 9), ("grid", 8)])
+@pytest.mark.parametrize(("tier", "sm_count"), [("cluster", 9), thorough("grid", 8)])
 def test_groups_take_tiles_in_turn_when_the_batch_outnumbers_them(emulated, tier, sm_count):
     emulated.become(sm_count=sm_count)  # room for two groups
     layer = emulated.layer("lstm", 5, 64)
@@ -116,7 +116,7 @@ def test_blocks_queue_when_the_batch_outnumbers_them(emulated):
     ("device", "kind", "hidden", "tier"),
     [
         (emulator.A100, "lstm", 128, "block"),  # half of these weights overflow into shared memory
-        (emulator.SM89, "lstm", 136, "grid"),
+        thorough(emulator.SM89, "lstm", 136, "grid"),
         (emulator.SM120, "gru", 170, "cluster"),
     ],
     ids=["sm_80", "sm_89", "sm_120"],
@@ -133,10 +133,11 @@ def test_other_devices(emulated, device, kind, hidden, tier):
         thorough("block", torch.float32, 3, 13, 3),
         ("block", torch.float32, 65, 64, 3),
         ("block", torch.bfloat16, 5, 64, 3),
-        *[("cluster", torch.float16, 65, 91, batch) for batch in (3, 20)],
+        ("cluster", torch.float16, 65, 91, 3),
+        thorough("cluster", torch.float16, 65, 91, 20),
         *[thorough("cluster", torch.float32, 5, 64, batch) for batch in (3, 35)],
         *[("grid", torch.float32, 65, 45, batch) for batch in (3, 35)],
-        ("grid", torch.bfloat16, 64, 80, 20),
+        thorough("grid", torch.bfloat16, 64, 80, 20),
     ],
     ids=str,
 )

@@ -65,13 +65,13 @@ def test_each_gpu_loads_its_own_kernels(emulated):
 
 
 def test_packed_input(target):
-    layer = target.layer("gru", 4, 30, num_layers=2, bidirectional=True)
+    layer = target.layer("gru", 4, 30, bidirectional=True)
     x, hx = target.inputs(layer, 4, 5)
     target.check("block", layer, pack_padded_sequence(x, [2, 4, 1, 4, 3], enforce_sorted=False), hx)
 
 
 def test_backward_runs_in_a_thread_that_has_no_context(emulated):
-    layer = emulated.layer("lstm", 3, 13)
+    layer = emulated.layer("lstm", 3, 13, dtype=torch.float64)
     loss = layer(emulated.inputs(layer, 2, 3)[0])[0].sum()
     expected = torch.autograd.grad(loss, layer.weight_hh_l0, retain_graph=True)
     with ThreadPoolExecutor(1) as pool:

@@ -21,6 +21,15 @@ def forward_options(names, steps, batch, device):
     return {name: made[name].to(device) if name in made else True for name in names}
 
 
+def piecewise(layer):
+    """Puts units well inside each piece: TF32's rounding across a kink would change a gradient outright."""
+    with torch.no_grad():
+        for parameter in layer.parameters():
+            parameter /= 8
+        layer.bias_ih_l0 += torch.randint_like(layer.bias_ih_l0, 4) * 3 - 4.5
+    return layer
+
+
 def draw_options(rng, kind, activations):
     """Constructor options, and the names of forward options, each on about half of the time."""
     options = dict.fromkeys(("input_dropout", "recurrent_dropout", "weight_dropout", "zoneout"), 0.3)
@@ -35,7 +44,7 @@ def draw_options(rng, kind, activations):
 @pytest.mark.parametrize(
     ("seed", "kind", "tier", "sizes"),
     [
-        (0, "lstm", "block", (1, 48)),
+        thorough(0, "lstm", "block", (1, 48)),
         thorough(1, "gru", "block", (1, 48)),
         thorough(2, "rnn", "block", (1, 96)),
         (3, "gru", "cluster", (120, 200)),
@@ -58,7 +67,7 @@ def test_drawn_combinations_in_the_persistent_tiers(target, seed, kind, tier, si
         thorough(0, "lstm", {"layer_norm": True}),
         thorough(1, "gru", {"layer_norm": True}),
         thorough(2, "rnn", {"layer_norm": True}),
-        (3, "gru", {"reset_after": False}),
+        thorough(3, "gru", {"reset_after": False}),
         thorough(4, "gru", {"reset_after": False, "layer_norm": True}),
         thorough(5, "lstm", {}),
     ],
@@ -76,7 +85,7 @@ def test_drawn_combinations_in_the_step_tier(target, seed, kind, fixed):
     ("tier", "kind", "hidden", "more"),
     [
         ("cluster", "lstm", 91, {}),
-        ("grid", "lstm", 45, {"dtype": torch.bfloat16}),
+        thorough("grid", "lstm", 45, {"dtype": torch.bfloat16}),
         ("step", "lstm", 40, {"layer_norm": True, "dtype": torch.bfloat16}),
         thorough("step", "gru", 9, {"reset_after": False, "dtype": torch.float16}),
         thorough("step", "lstm", 9, {"layer_norm": True, "dtype": torch.float64}),
@@ -103,24 +112,16 @@ def test_a_stack_with_a_projection(target, dtype):
     target.check("step", layer, x, (h[..., :4], c), **forward_options(["mask", "reset"], 3, 2, target.device))
 
 
-def test_zoneout_takes_the_expectation_in_eval(target):
-    layer = target.layer("lstm", 3, 20, zoneout=0.3)
+def test_zoneout_takes_the_expectation_in_eval_with_piecewise_activations(target):
+    layer = piecewise(target.layer("gru", 3, 24, activation="identity", gate_activation="hard_sigmoid", zoneout=0.3))
     x, hx = target.inputs(layer, 3, 5)
     target.check("block", layer, x, hx)
     target.check("block", layer.eval(), x, hx)
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [thorough("rnn", {"nonlinearity": "relu"}), ("gru", {"activation": "identity", "gate_activation": "hard_sigmoid"})],
-)
-def test_piecewise_activations_on_tensor_cores(target, kind, options):
-    layer = target.layer(kind, 3, 24, **options)
-    # Units sit well inside each piece: TF32's rounding across a kink would change a gradient outright.
-    with torch.no_grad():
-        for parameter in layer.parameters():
-            parameter /= 8
-        layer.bias_ih_l0 += torch.randint_like(layer.bias_ih_l0, 4) * 3 - 4.5
+@pytest.mark.parametrize("nonlinearity", [thorough("relu")])
+def test_a_piecewise_rnn_on_tensor_cores(target, nonlinearity):
+    layer = piecewise(target.layer("rnn", 3, 24, nonlinearity=nonlinearity))
     target.check("block", layer, *target.inputs(layer, 3, 5))
 
 

@@ -22,7 +22,7 @@ from rnnfast_kernels.cuda.runtime import build
 from rnnfast_kernels.problem import Problem
 from tests import compare
 
-from .targets import only
+from .targets import only, thorough
 
 
 def small(target, inputs=3, **options):
@@ -151,7 +151,7 @@ def test_planned_handovers_say_why(emulated):
 
 @pytest.mark.parametrize(
     ("tier", "dtype", "inputs", "hidden"),
-    [("grid", torch.bfloat16, 64, 80), ("cluster", torch.float16, 65, 91)],
+    [("grid", torch.bfloat16, 64, 80), thorough("cluster", torch.float16, 65, 91)],
     ids=str,
 )
 @pytest.mark.usefixtures("empty_cache")  # a stored verdict would skip the check

@@ -23,7 +23,7 @@ def tf32():
         ("block", "LiGRU", {}),
         thorough("block", "SLSTM", {"heads": 2}),
         thorough("cluster", "PeepholeLSTM", {}),
-        ("scan", "MinGRU", {}),
+        thorough("scan", "MinGRU", {}),
         thorough("scan", "MinLSTM", {}),
         thorough("scan", "IndRNN", {}),
     ],
