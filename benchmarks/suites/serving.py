@@ -6,6 +6,7 @@ import functools
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ TITLE = "Serving"
 ONE, ALL, BUSY, WHOLE = "one step, one thread", "one step", "one step beside a busy process", "whole sequences"
 HALVES, READING = "our float16 weights", "summing as many bytes"  # yardsticks
 PEERS = (onnx_runtime.NAME, "OpenVINO", "quantize_dynamic")
+SETTLE_SECONDS = 0.2
 _SPIN = "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: sum(range(100_000))"
 
 
@@ -69,6 +71,10 @@ class ServingCase(NamedTuple):
             return functools.partial(frozen.stream(len(x[0])), x.numpy()) if carries else lambda: frozen(x)[0]
 
         contenders = {OURS: contender(Ran(rnnfast.explain(frozen, x)), served(frozen))}
+        if self.mode == BUSY:  # a frozen layer takes a few late calls to notice
+            other, end = served(frozen), time.monotonic() + SETTLE_SECONDS
+            while time.monotonic() < end:
+                other()
         if self.mode == ONE:
             contenders[READING] = Contender(Ran("torch"), torch.ones(frozen._block.nbytes // 4).sum, traced=False)
         if self.mode == ALL and self.weights == "float32":

@@ -96,7 +96,8 @@ def test_threads_are_used_only_while_they_are_quicker(monkeypatch):
     launch = punctual.Punctual(lambda: run(False), lambda: run(True)).launch
     assert calls(2000, 60e-6) > 0.99
     for _ in range(10):  # bursts, each of which has to wake the threads
-        assert calls(1, 16e-3) == calls(300, 60e-6) == 1
+        assert calls(1, 16e-3) == calls(400, 60e-6) == 1
+    assert sum(calls(1, 4e-3) + calls(200, 20e-6) for _ in range(50)) < 15  # quick, but only in every other slice
     assert calls(50_000, 4e-3) < 0.001  # another process has the core
     assert calls(50_000, 60e-6) > 0.5
     assert calls(50_000, 130e-6) < 0.03  # waking a thread costs more than it saves

@@ -9,7 +9,7 @@ from time import perf_counter
 from .launch import Launcher
 
 FIRST_ALONE = 3  # calls, which measure one thread
-GAIN_SHARE = 1 / 2  # of the time that threads save, for a late frame matters more than an early one
+GAIN_SHARE = 1 / 4  # of the time that threads save, up to the call's own: a late frame matters more than an early one
 GRACE = 0.012  # seconds that threads may lose. The first calls after a pause have to wake them, which can take a slice
 MOST_LOST = GRACE / 4  # by one call, so that it takes several late ones to stop them
 REST = 200 * GRACE  # seconds of work on one thread, before the others are tried again
@@ -34,7 +34,9 @@ class Punctual:
             self._rest -= self._seconds_alone
         else:
             self._threaded(*words)
-            saved = max(-MOST_LOST, self._seconds_alone - (perf_counter() - start))
-            self._credit = min(GRACE, self._credit + min(saved, GAIN_SHARE * saved))
+            seconds = perf_counter() - start
+            saved = self._seconds_alone - seconds
+            change = GAIN_SHARE * min(saved, seconds) if saved > 0 else max(saved, -MOST_LOST)
+            self._credit = min(GRACE, self._credit + change)
             if self._credit < 0:
                 self._credit, self._rest = GRACE, REST
