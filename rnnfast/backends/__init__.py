@@ -103,4 +103,45 @@ def load(device_type: str) -> Backend:
     return _load(BACKENDS[device_type].module)
 
 
-_load: Callable[[str], Any] = functools.cache(importlib.import_module)
+@functools.cache
+def _load(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # such as a Numba that refuses this NumPy, or a system that forbids running new code
+        return _Absent(f"{module} cannot be loaded: {_summary(error)}")
+
+
+class _Absent:
+    """A back end that has no program for any problem."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def conditions(self, cudnn: bool) -> None:
+        return None
+
+    def start(self, *_: object) -> None:
+        raise KernelFailure(self._reason)
+
+    programs = start
+
+
+@functools.cache
+def cpu_failure() -> str | None:
+    """Why the CPU kernels cannot run on this machine, if they cannot. The first call starts them."""
+    try:
+        _load("rnnfast.backends.cpu").start()
+    except Exception as error:
+        return str(error) if isinstance(error, KernelFailure) else f"the CPU kernels cannot start: {_summary(error)}"
+    return None
+
+
+def cpu_starts() -> bool:
+    """For code that has its own way in torch. If it has to take that, this reports why."""
+    if reason := cpu_failure():
+        KernelFailure(reason).report()
+    return not reason
+
+
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -3,17 +3,17 @@
 import ctypes
 import functools
 import mmap
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rnnfast.backends import Backward, Forward, Unsupported
+from rnnfast.backends import Backward, Forward, KernelFailure, Unsupported, cpu_failure
 from rnnfast.internals import LIBRARY, empty_cpu
 from rnnfast_kernels.cpu.codegen import host
 from rnnfast_kernels.cpu.plan.launch import Launcher
+from rnnfast_kernels.cpu.plan.launch import start as start
 from rnnfast_kernels.cpu.plan.punctual import Punctual
 from rnnfast_kernels.cpu.plan.stack import Stack
 from rnnfast_kernels.cpu.runtime.threads import Pool
@@ -36,6 +36,8 @@ def conditions(cudnn: bool = False) -> int:
 def programs(problem: Problem, device: torch.device, conditions: int) -> Iterator["CpuProgram"]:
     if problem.dtype not in ("float32", "float64"):
         raise Unsupported(f"there is no CPU kernel for {problem.dtype}")
+    if reason := cpu_failure():
+        raise KernelFailure(reason)
     yield _program(problem, conditions)
 
 
@@ -49,7 +51,7 @@ class CpuProgram:
         self._forward = functools.lru_cache(8)(self._launcher)
         self._backward = functools.lru_cache(8)(self._stack.backward)
         output_bytes = 4 * problem.steps * problem.batch * problem.directions * problem.hidden
-        self._large = sys.platform == "linux" and max(self._stack.tape_bytes, output_bytes) > _LARGE_BYTES
+        self._large = hasattr(mmap, "MADV_HUGEPAGE") and max(self._stack.tape_bytes, output_bytes) > _LARGE_BYTES
 
     @property
     def description(self) -> str:

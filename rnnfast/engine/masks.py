@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rnnfast import internals, reference
+from rnnfast import backends, internals, reference
 from rnnfast_kernels import noise
 from rnnfast_kernels.problem import RESET
 
@@ -18,7 +18,7 @@ def dropout_mask(shape: Sequence[int], p: float, like: Tensor) -> Tensor:
     threshold, scale = round(p * 2**noise.BITS), 1 / (1 - p) if p < 1 else 0.0
     if like.is_cpu:
         seed = torch.randint(2**32, (), device="cpu")
-        if _readable(seed):
+        if _readable(seed) and backends.cpu_starts():
             from rnnfast.backends import cpu_ranges  # which loads Numba
 
             return cpu_ranges.dropout_mask(shape, like.dtype, int(seed), threshold, scale)

@@ -162,11 +162,11 @@ def sooner_in_torch(problem: Problem, weights: Sequence[Tensor], around: Surroun
 @functools.cache
 def _hardware_gain(dtype: torch.dtype) -> int:
     """0 if the processor has no product instructions for `dtype`."""
+    if not torch.backends.mkldnn.is_available() or backends.cpu_failure():
+        return 0
     from rnnfast_kernels.cpu.codegen.host import ENABLED
 
     name = {torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
-    if not torch.backends.mkldnn.is_available():
-        return 0
     return _MATRIX_UNIT_GAIN if f"+amx-{name}" in ENABLED else int(f"+avx512{name}" in ENABLED and name == "bf16")
 
 

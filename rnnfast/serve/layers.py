@@ -11,7 +11,7 @@ from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnfast import engine, internals, swap, zoo
-from rnnfast.backends import BACKENDS
+from rnnfast.backends import BACKENDS, cpu_failure, cpu_starts
 from rnnfast.cells import FusedCell
 from rnnfast.engine import frozen, gate, inputs
 from rnnfast.engine.autograd import specs
@@ -200,7 +200,7 @@ def freeze_in_place(layer: Any, weights: str) -> None:
     layer.weights = weights
     if not like.is_floating_point() or like.is_meta:
         raise ValueError(f"its weights are {like.dtype} on {like.device}")
-    if like.device.type not in BACKENDS or not BACKENDS[like.device.type].freezes:
+    if like.device.type not in BACKENDS or not BACKENDS[like.device.type].freezes or not cpu_starts():
         _round(layer, weights, like.device)
         return
 
@@ -223,7 +223,8 @@ def _check_shapes(problem: Problem, entries: Sequence[Sequence[Tensor]]) -> None
 def _round(layer: nn.Module, weights: str, device: torch.device) -> None:
     """Gives the matrices of a layer that stays unpacked the values that they would have on a CPU."""
     if weights == "int8":
-        raise ValueError(f"int8 weights run only on a CPU, but it is on {device}")
+        reason = (device.type == "cpu" and cpu_failure()) or f"it is on {device}"
+        raise ValueError(f"int8 weights run only on a CPU's kernels, but {reason}")
     for name, parameter in layer.named_parameters(recurse=isinstance(layer, zoo.Layer)):
         if parameter.dim() > 1 and weights != "float32":
             parameter.data = parameter.to(getattr(torch, weights)).to(parameter.dtype)

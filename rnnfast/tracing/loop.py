@@ -54,7 +54,8 @@ class Loop:
             except Unfusable as obstacle:
                 route.note(f"the loop in torch, because of {obstacle}")
                 name = getattr(self._step, "__name__", type(self._step).__name__)
-                _warn_once(f"rnnfast.scan runs {name} as a Python loop, because of {obstacle}")
+                if not isinstance(obstacle.__cause__, backends.KernelFailure):  # which has had its own warning
+                    _warn_once(f"rnnfast.scan runs {name} as a Python loop, because of {obstacle}")
         self._advance(self._flat_step, None)
         return [torch.cat(parts) for parts in zip(*self._done, strict=True)], self._states
 

@@ -69,6 +69,25 @@ for module in (compiler.stage_module(products.multiply, "float32"), stage_module
     print(machine.emit_assembly(module).count("fmla\\tv"))
 """
 
+WITHOUT_KERNELS = """
+import warnings, pytest, torch, rnnfast
+from rnnfast.forecast.model import attention
+
+layer, x = rnnfast.LSTM(3, 4), torch.randn(5, 2, 3)
+with warnings.catch_warnings(record=True, action="always") as caught:
+    results = [layer(x), rnnfast.freeze(layer)(x)]
+    streamed = rnnfast.freeze(layer).stream(2)(x)
+    rnnfast.GRU(3, 4, recurrent_dropout=0.5)(x)[0].sum().backward()
+    rnnfast.GRU(3, 4).bfloat16()(x.bfloat16())
+    rnnfast.zoo.MinGRU(3, 4)(x)
+    attention.over(x)(x)
+    with pytest.raises(ValueError, match="int8.*cannot"):
+        rnnfast.freeze(layer, "int8")
+print(*(warning.message for warning in caught), rnnfast.explain(layer, x), sep="\\n")
+expected = rnnfast.restore(layer)(x)
+torch.testing.assert_close([*results, streamed], [expected, expected, expected[0]])
+"""
+
 
 def start(script, **environment):
     environment = {name: str(value) for name, value in (os.environ | environment).items()}
@@ -117,3 +136,17 @@ def test_the_vector_code_compiles_for_neon():
     product, pointwise = map(int, finish(start(NEON, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")).split())
     assert product >= 24  # the largest tile
     assert pointwise >= 5 * 4  # a polynomial for each function
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ("import sys; sys.modules['numba'] = None", "numba"),
+        ("import os; os.environ['NUMBA_DISABLE_JIT'] = '1'", "NUMBA_DISABLE_JIT"),
+        ("from rnnfast_kernels.cpu.codegen import host; host.TRIPLE = 'riscv64-linux-gnu'", "riscv64"),
+    ],
+)
+def test_where_the_kernels_cannot_start_torch_runs_after_one_warning(damage, cause):
+    warning, explanation = finish(start(damage + WITHOUT_KERNELS, RNNFAST_STRICT="")).splitlines()
+    assert cause in warning
+    assert explanation == warning.replace("rnnfast is falling back to torch:", "torch, because")

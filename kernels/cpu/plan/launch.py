@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..codegen import compiler
+from ..codegen import compiler, host
 from ..codegen.host import CORES, LINE_BYTES
 from ..codegen.scalar import WORD
 from ..runtime import loop, records
@@ -56,6 +56,13 @@ class _Kept(threading.local):
 
 
 _kept = _Kept()
+
+
+def start() -> None:
+    """Builds the code that every launch needs, and so raises on a machine where no kernel can run."""
+    host.check()
+    compiler.function(loop.work)
+    _driver()
 
 
 def usable(threads: int) -> int:

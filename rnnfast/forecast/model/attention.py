@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rnnfast import internals
+from rnnfast import backends, internals
 from rnnfast.engine import autograd, route
 from rnnfast.engine.gate import Gate, Spec
 
@@ -20,7 +20,7 @@ Factors = dict[int, list[tuple[Tensor, Tensor]]]
 def over(memory: Tensor, *, fused: bool = True) -> Attend:
     """The function from queries (S, B, H) to their context (S, B, H), by their unscaled products with (T, B, H)."""
     plain = type(memory) is Tensor and memory.is_cpu and memory.dtype in (torch.float32, torch.float64)
-    if not fused or not plain or route.anything_watching():
+    if not fused or not plain or route.anything_watching() or not backends.cpu_starts():
         return functools.partial(_in_torch, memory=memory)
     factors: Factors = {}
     shared = _Shared.apply(memory.contiguous(), factors)
