@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 TORCH_TOOLKIT := cuda-toolkit[cudart,nvjitlink,nvrtc]==13.0.3
 
-.PHONY: demo test test-cuda-13.0 stress lint bench bench-avx2 bench-kept clean
+.PHONY: demo test test-cuda-13.0 test-arm stress lint bench bench-avx2 bench-kept clean
 
 demo: .venv/demo-ready
 	$(BIN)/rnnfast demo
@@ -14,6 +14,13 @@ test: .venv/test-ready
 # The CUDA tests on the compiler that a CUDA build of torch brings. `make test` has the newest.
 test-cuda-13.0: build/cuda-13.0/ready
 	build/cuda-13.0/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal tests/cuda $(ARGS)
+
+# The CPU kernels' tests, with the kernels compiled and run by an ARM Python. It needs qemu-aarch64 and micromamba.
+ON_ARM := $(BIN)/python -m pytest -p tests.arm.plugin --arm-prefix=build/arm
+test-arm: .venv/test-ready build/arm/ready
+	$(ON_ARM) tests/cpu/test_arithmetic.py tests/cpu/test_attention.py tests/cpu/test_frozen.py -k "arithmetic or int8 or 16_bit or any_division or matches_float64"
+	$(ON_ARM) tests/cpu/test_schedule.py tests/serve/test_freeze.py tests/test_options.py -k "planned or built_in_cells or (every_form and lstm and not slstm) or same_mask"
+	$(ON_ARM) --arm-cpu=cortex-a72 tests/cpu/test_frozen.py -k int8_is_exact
 
 stress: .venv/test-ready
 	RNNFAST_TEST_CASES=10000 $(BIN)/python -m pytest --numprocesses auto tests/cpu/test_differential.py tests/cpu/test_histories.py
@@ -53,6 +60,10 @@ $(BIN)/python:
 
 .venv/bench-ready: .venv/test-ready
 	$(INSTALL) ".[bench]"
+	touch $@
+
+build/arm/ready:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --platform linux-aarch64 --channel conda-forge numba sysroot_linux-aarch64
 	touch $@
 
 # In two steps, as for someone who already has torch: pip keeps an installed package unless an extra rules it out.

@@ -1,28 +1,13 @@
-"""Memory that starts as NaN and ends at a page that cannot be touched, so that a kernel's overrun cannot go unseen."""
+"""Tensors in guarded memory, so that a kernel's overrun cannot go unseen."""
 
-import ctypes
-import mmap
-
-import numpy as np
 import torch
 
-FRONT = 1024  # bytes before each buffer that must stay as they were
-_libc = ctypes.CDLL(None)
+from tests.cpu.guard import Guard
+
 _empty = torch.empty
 
 
-class Fences:
-    def __init__(self):
-        self._fronts = []
-
-    def bytes(self, size):
-        pages = -(-(FRONT + size) // mmap.PAGESIZE) * mmap.PAGESIZE
-        memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
-        assert _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + pages), mmap.PAGESIZE, 0) == 0
-        memory[:pages] = 0xFF
-        self._fronts.append(memory[: pages - size])
-        return memory[pages - size : pages]
-
+class Fences(Guard):
     def like(self, tensor):
         """An unwritten tensor with the same shape and strides."""
         if not tensor.is_cpu or not tensor.numel():
@@ -36,6 +21,3 @@ class Fences:
 
     def around(self, allocate):
         return lambda *args, **kwargs: self.like(allocate(*args, **kwargs))
-
-    def check(self):
-        assert all((front == 0xFF).all() for front in self._fronts), "a kernel wrote in front of a buffer"
