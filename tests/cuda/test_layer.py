@@ -105,6 +105,22 @@ def test_any_loss_on_the_outputs(target, dtype, loss):
             compare.assert_close("gradient", got, want, TF32 if dtype == torch.float32 else compare.TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["block", "step"])
+def test_each_gradient_is_the_same_without_the_others_and_from_an_unaligned_one(target, dtype):
+    layer = target.layer("lstm", 3, 64, bidirectional=True, dtype=dtype)
+    x, (h, c) = target.inputs(layer, 3, 2)
+    leaves, upstream = [x, c, layer.bias_hh_l0_reverse], torch.randn(3 * 2 * 128 + 1).to(x)[1:].view(3, 2, 128)
+    layer.requires_grad_(False)
+
+    def gradients(wanted, upstream):
+        for leaf in leaves:
+            leaf.requires_grad_(any(leaf is other for other in wanted))
+        return torch.autograd.grad(layer(x, (h, c))[0], wanted, upstream)
+
+    for leaf, expected in zip(leaves, gradients(leaves, upstream.clone()), strict=True):
+        assert torch.equal(gradients([leaf], upstream)[0], expected)
+
+
 def test_strided_and_unaligned_tensors(target):
     layer = target.layer("lstm", 3, 64)
     x, (h, c) = target.inputs(layer, 6, 3)
