@@ -15,7 +15,7 @@ from rnnfast_kernels.cuda.plan.arguments import Arguments, Sequence
 from rnnfast_kernels.cuda.plan.forward import Variant
 from rnnfast_kernels.cuda.runtime import build, driver
 from rnnfast_kernels.cuda.runtime.blas import Blas, Matrix
-from rnnfast_kernels.cuda.runtime.tape import Tape
+from rnnfast_kernels.cuda.runtime.playlist import Playlist
 
 load, load4, load_words = (memory.loader(name, n, n) for name, n in [("float32", 1), ("float32", 4), ("int32", 4)])
 store, store4 = memory.storer("float32", 1), memory.storer("float32", 4)
@@ -42,9 +42,9 @@ def launch(target, kernel, x, outputs, threads=32, blocks=1, shared=0, tier="ste
     binary = build.assemble(compiler.to_ptx(kernel, "probe", arguments, "float32", threads, capability), capability)
     if not target.real:
         target.driver.register(binary.cubin, binary.ptx)
-    loaded, tape = driver.Kernel(binary.cubin, "probe", "float32", threads, device, tier, blocks), Tape()
-    loaded.launch(tape, (blocks, 1, 1), shared, arguments)
-    tape.finish()(runtime.stream(0), 0, [])
+    loaded, playlist = driver.Kernel(binary.cubin, "probe", "float32", threads, device, tier, blocks), Playlist()
+    loaded.launch(playlist, (blocks, 1, 1), shared, arguments)
+    playlist.finish()(runtime.stream(0), 0, [])
     return y.cpu()
 
 
@@ -66,9 +66,9 @@ def test_cublas_on_torchs_handle(target, dtype):
     like = {"device": target.device, "dtype": getattr(torch, dtype)}
     a, b, out = (torch.randint(-7, 7, shape, **like) for shape in [(5, 7), (4, 3), (5, 6)])
     expected = torch.cat([out[:, :4] + a[:, :3] @ b.T, out[:, 4:]], dim=1)
-    matrices, tape = [Matrix(matrix.data_ptr(), matrix.stride(0)) for matrix in (out, a, b)], Tape()
-    Blas(dtype, True, runtime.blas_function).multiply(tape, "NT", *matrices, 5, 4, 3, add=True)
-    tape.finish()(0, runtime.blas_handle(), [])
+    matrices, playlist = [Matrix(matrix.data_ptr(), matrix.stride(0)) for matrix in (out, a, b)], Playlist()
+    Blas(dtype, True, runtime.blas_function).multiply(playlist, "NT", *matrices, 5, 4, 3, add=True)
+    playlist.finish()(0, runtime.blas_handle(), [])
     assert torch.equal(out, expected)
 
 
@@ -76,9 +76,12 @@ def test_cublas_over_heads(target):
     a, b, out = (
         torch.randint(-7, 7, shape, device=target.device).float() for shape in [(5, 2, 3), (2, 4, 3), (5, 2, 4)]
     )
-    matrices, tape = [Matrix(out.data_ptr(), 8, 4), Matrix(a.data_ptr(), 6, 3), Matrix(b.data_ptr(), 3, 12)], Tape()
-    Blas("float32", False, runtime.blas_function).multiply(tape, "NT", *matrices, 5, 4, 3, heads=2)
-    tape.finish()(0, runtime.blas_handle(), [])
+    matrices, playlist = (
+        [Matrix(out.data_ptr(), 8, 4), Matrix(a.data_ptr(), 6, 3), Matrix(b.data_ptr(), 3, 12)],
+        Playlist(),
+    )
+    Blas("float32", False, runtime.blas_function).multiply(playlist, "NT", *matrices, 5, 4, 3, heads=2)
+    playlist.finish()(0, runtime.blas_handle(), [])
     assert torch.equal(out, torch.einsum("bni,noi->bno", a, b))
 
 

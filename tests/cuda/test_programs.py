@@ -75,8 +75,8 @@ def test_the_cache_key_names_nvvms_release():
 
 def test_a_warm_cache_imports_no_compiler():
     script = (
-        "import sys; from rnnfast_kernels.cuda.runtime import build, stack, tape;"
-        "build.binary(build.Summation('float32'), (9, 0)); tape.Tape().finish()(0, 0, []);"
+        "import sys; from rnnfast_kernels.cuda.runtime import build, stack, playlist;"
+        "build.binary(build.Summation('float32'), (9, 0)); playlist.Playlist().finish()(0, 0, []);"
         "print('numba' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 from ...cell.step import Link
 from ...problem import Problem
 from ..plan.arguments import SIZES
-from .tape import HANDLE, Function, Tape
+from .playlist import HANDLE, Function, Playlist
 
 DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 # On float32, plain COMPUTE_32 would follow the handle's math mode, whatever torch's setting for this kind of call.
@@ -50,17 +50,17 @@ class Blas:
         scalar = ctypes.c_double if dtype == "float64" else ctypes.c_float
         self._zero, self._one = (ctypes.addressof(_SCALARS[scalar]) + n * ctypes.sizeof(scalar) for n in (0, 1))
 
-    def result(self, tape: Tape, problem: Problem, f: Factors) -> None:
+    def result(self, playlist: Playlist, problem: Problem, f: Factors) -> None:
         for result, source, weight, units, width in self._blocks(problem, f):
-            self.multiply(tape, "NT", result, source, weight, f.rows, units, width, f.link.heads)
+            self.multiply(playlist, "NT", result, source, weight, f.rows, units, width, f.link.heads)
 
-    def source_gradient(self, tape: Tape, problem: Problem, f: Factors, add: bool) -> None:
+    def source_gradient(self, playlist: Playlist, problem: Problem, f: Factors, add: bool) -> None:
         for n, (result, source, weight, units, width) in enumerate(self._blocks(problem, f)):
-            self.multiply(tape, "NN", source, result, weight, f.rows, width, units, f.link.heads, add or n > 0)
+            self.multiply(playlist, "NN", source, result, weight, f.rows, width, units, f.link.heads, add or n > 0)
 
-    def weight_gradient(self, tape: Tape, problem: Problem, f: Factors) -> None:
+    def weight_gradient(self, playlist: Playlist, problem: Problem, f: Factors) -> None:
         for result, source, weight, units, width in self._blocks(problem, f):
-            self.multiply(tape, "TN", weight, result, source, units, width, f.rows, f.link.heads)
+            self.multiply(playlist, "TN", weight, result, source, units, width, f.rows, f.link.heads)
 
     def _blocks(self, problem: Problem, f: Factors) -> Iterator[tuple[Matrix, Matrix, Matrix, int, int]]:
         """The three matrices, and the shape of a head's weights. Only within one gate are heads evenly spaced."""
@@ -75,7 +75,7 @@ class Blas:
 
     def multiply(
         self,
-        tape: Tape,
+        playlist: Playlist,
         form: str,
         out: Matrix,
         a: Matrix,
@@ -93,7 +93,7 @@ class Blas:
             return matrix.address, self._type, matrix.pitch, *[matrix.head] * batched
 
         # cuBLAS reads matrices by columns, so it sees each one transposed, and computes out.T = b.T @ a.T.
-        tape.call(
+        playlist.call(
             self._batched if batched else self._gemm,
             *(HANDLE, form[1] == "T", form[0] == "T", n, m, k),
             *(self._one, *described(b), *described(a), self._one if add else self._zero, *described(out)),

@@ -7,7 +7,7 @@ from cuda.bindings import driver as api
 
 from ..plan import arguments
 from ..plan.geometry import Limits
-from .tape import STREAM, Function, Tape
+from .playlist import STREAM, Function, Playlist
 
 Grid = tuple[int, int, int]
 RESERVED_SHARED = 1024  # the linker reports this much static shared memory in every kernel, from sm_90 on
@@ -56,9 +56,9 @@ class Device:
         self._context = _result(api.cuDevicePrimaryCtxRetain(handle))
         self.launch_function, self._fill = _function("cuLaunchKernelEx"), _function("cuMemsetD8Async")
 
-    def clear(self, tape: Tape, address: Any, count: int) -> None:
+    def clear(self, playlist: Playlist, address: Any, count: int) -> None:
         """Queues the zeroing of `count` bytes."""
-        tape.call(self._fill, address, 0, count, STREAM)
+        playlist.call(self._fill, address, 0, count, STREAM)
 
     def bind(self) -> None:
         """Gives this thread a context if it has none. torch sets one lazily, so autograd's threads may lack it."""
@@ -103,14 +103,14 @@ class Kernel:
         fits = _result(api.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, self._threads, shared))
         return most if fits else 0
 
-    def launch(self, tape: Tape, grid: Grid, shared: int, values: tuple[Any, ...]) -> None:
-        """Queues the kernel on the tape's stream. `grid` counts blocks, and `values` is a record of arguments."""
+    def launch(self, playlist: Playlist, grid: Grid, shared: int, values: tuple[Any, ...]) -> None:
+        """Queues the kernel on the playlist's stream. `grid` counts blocks, and `values` is a record of arguments."""
         words = [self._bits(value) if isinstance(value, float) else value for value in arguments.flat(values)]
-        pointers = tape.put_with_pointers(words)
+        pointers = playlist.put_with_pointers(words)
         # A CUlaunchConfig. The attribute lasts as long as this kernel.
         shape = struct.unpack("4q", struct.pack("8I", *grid, self._threads, 1, 1, shared, 0))
-        config = tape.put((*shape, STREAM, self._attribute.getPtr(), self._tier in ("cluster", "grid")))
-        tape.call(self._device.launch_function, config, int(self._function), pointers, 0)
+        config = playlist.put((*shape, STREAM, self._attribute.getPtr(), self._tier in ("cluster", "grid")))
+        playlist.call(self._device.launch_function, config, int(self._function), pointers, 0)
 
     def _bits(self, number: float) -> int:
         return int.from_bytes(struct.pack(self._real, number), "little", signed=True)

@@ -1,4 +1,4 @@
-"""A pass through a whole stack as one tape, and what its caller must do to the tensors first."""
+"""A pass through a whole stack as one playlist, and what its caller must do to the tensors first."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,12 +11,12 @@ from ..plan.backward import backward
 from ..plan.forward import Variant
 from .blas import Matrix
 from .layer import Gradients, Layer
-from .tape import HANDLE, Later
+from .playlist import HANDLE, Later
 from .tiers import Script
 
 
 class Copy(NamedTuple):
-    """A sequence that the tape needs as a dense (T, B, width) tensor."""
+    """A sequence that the playlist needs as a dense (T, B, width) tensor."""
 
     tensor: int
     width: int

@@ -12,11 +12,11 @@ from ..plan.geometry import ROWS, SIGNAL_BYTES, Geometry, ceil
 from ..plan.phases import NORM_SHARED, THREADS, has_norm, is_bare, phases
 from .blas import Blas, Factors, Matrix
 from .driver import Device, Kernel
-from .tape import Later, Tape
+from .playlist import Later, Playlist
 
 
-class Script(Tape):
-    """A tape, and the buffers that it needs."""
+class Script(Playlist):
+    """A playlist, and the buffers that it needs."""
 
     def __init__(self, device: Device, blas: Blas) -> None:
         super().__init__()

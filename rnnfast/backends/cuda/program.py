@@ -1,4 +1,4 @@
-"""Plays a stack's tapes on torch's tensors.
+"""Plays a stack's playlists on torch's tensors.
 
 Everything is queued on torch's current stream, in memory from torch's allocator, and nothing waits for the device.
 """

@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from rnnfast_kernels.cuda.runtime.tape import ARGUMENTS, HANDLE, STREAM, Function, Later, Tape
+from rnnfast_kernels.cuda.runtime.playlist import ARGUMENTS, HANDLE, STREAM, Function, Later, Playlist
 
 
 class Listener:
@@ -23,30 +23,30 @@ class Listener:
 
 
 def test_every_argument_arrives_whole():
-    listener, tape, values = Listener(ARGUMENTS), Tape(), [(-2) ** (40 + n) for n in range(ARGUMENTS - 2)]
-    tape.call(listener.function, STREAM, HANDLE, *values)
-    tape.finish()(5, 6, [])
+    listener, playlist, values = Listener(ARGUMENTS), Playlist(), [(-2) ** (40 + n) for n in range(ARGUMENTS - 2)]
+    playlist.call(listener.function, STREAM, HANDLE, *values)
+    playlist.finish()(5, 6, [])
     assert listener.calls == [(5, 6, *values)]
 
 
 def test_addresses_move_with_each_repetition_and_null_stays_null():
-    listener, tape = Listener(3), Tape()
-    first, second = tape.slot(), tape.slot()
-    with tape.repeat(3):
-        tape.call(listener.function, first.moving(-8) + 16, second + 4, Later(None, 1, 1))
-    with tape.repeat(1):
-        tape.call(listener.function, first, 0, 9)
-    play = tape.finish()
+    listener, playlist = Listener(3), Playlist()
+    first, second = playlist.slot(), playlist.slot()
+    with playlist.repeat(3):
+        playlist.call(listener.function, first.moving(-8) + 16, second + 4, Later(None, 1, 1))
+    with playlist.repeat(1):
+        playlist.call(listener.function, first, 0, 9)
+    play = playlist.finish()
     for addresses, fixed in (([100, 200], 204), ([100, 0], 0)):
         listener.calls.clear()
         play(0, 0, addresses)
         assert listener.calls == [(116, fixed, 1), (108, fixed, 2), (100, fixed, 3), (100, 0, 9)]
 
 
-def test_a_failure_stops_the_tape():
-    listener, tape = Listener(0, fails_at=2), Tape()
-    with tape.repeat(5):
-        tape.call(listener.function)
+def test_a_failure_stops_the_playlist():
+    listener, playlist = Listener(0, fails_at=2), Playlist()
+    with playlist.repeat(5):
+        playlist.call(listener.function)
     with pytest.raises(OSError, match="-7"):
-        tape.finish()(0, 0, [])
+        playlist.finish()(0, 0, [])
     assert len(listener.calls) == 2

@@ -29,7 +29,7 @@ REPEAT = 4  # count the word down, and go this many instructions back unless it 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Later:
-    """A number that is worked out as the tape plays."""
+    """A number that is worked out as the playlist plays."""
 
     slot: int | None  # of the address that it is an offset from
     offset: int = 0
@@ -50,7 +50,7 @@ class Function(NamedTuple):
 FRAME, STREAM, HANDLE = Later(0), Later(1), Later(2)  # the handle is cuBLAS's, and bound to that stream
 
 
-class Tape:
+class Playlist:
     """Once written, any thread may play it."""
 
     def __init__(self) -> None:
