@@ -12,5 +12,6 @@ setup(
         for package, folder in FOLDERS.items()
         for name in (package, *(f"{package}.{child}" for child in find_packages(folder)))
     ],
-    package_data={package: ["py.typed"] for package in FOLDERS} | {"rnnfast.forecast.pretrained": ["*.safetensors"]},
+    package_data={package: ["py.typed"] for package in FOLDERS}
+    | {"rnnfast.forecast.model.pretrained": ["*.safetensors"]},
 )

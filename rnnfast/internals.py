@@ -22,6 +22,7 @@ cudnn_enabled = torch._C._get_cudnn_enabled
 cudnn_benchmark = torch._C._get_cudnn_benchmark
 # (backend, operation). The public `cudnn.rnn.fp32_precision` shares its name with a submodule, which can hide it.
 float32_precision = torch._C._get_fp32_precision_getter
+lerp_all = torch._foreach_lerp_
 backward_pass = torch._C._current_graph_task_id
 saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 # Outside Windows this reaches all that torch links to: its own libraries, and libc.

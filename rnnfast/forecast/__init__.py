@@ -1,8 +1,4 @@
-"""A probabilistic sequence-to-sequence forecaster on the fused layers.
-
-Each of these imports only from those after it: forecaster, store, charts/, scores/, model/, settings, files/, data/,
-and last limits, errors and processes.
-"""
+"""A probabilistic sequence-to-sequence forecaster on the fused layers."""
 
 from rnnfast.forecast.errors import DataError
 from rnnfast.forecast.files.read import read_series

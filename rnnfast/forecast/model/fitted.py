@@ -4,13 +4,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rnnfast.forecast import pretrained
 from rnnfast.forecast.data.frames import Data, observations
 from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.data.seasons import find_periods
 from rnnfast.forecast.errors import check_count, show
 from rnnfast.forecast.limits import MOST
-from rnnfast.forecast.model import predict
+from rnnfast.forecast.model import predict, pretrained
 from rnnfast.forecast.model.calibration import Calibration
 from rnnfast.forecast.model.layout import Layout
 from rnnfast.forecast.model.network import Seq2Seq

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 import rnnfast
-from rnnfast.forecast import pretrained, processes
+from rnnfast.forecast import processes
 from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.data.seasons import find_periods
 from rnnfast.forecast.errors import DataError, listing
+from rnnfast.forecast.model import pretrained
 from rnnfast.forecast.model.batch import Batch
 from rnnfast.forecast.model.calibration import Calibration
 from rnnfast.forecast.model.fitted import Fitted

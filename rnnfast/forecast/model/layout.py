@@ -15,7 +15,7 @@ from rnnfast.forecast.errors import DataError, listing
 from rnnfast.forecast.limits import check_size
 from rnnfast.forecast.model.distribution import OUTPUTS
 from rnnfast.forecast.model.network import Seq2Seq
-from rnnfast.forecast.pretrained import summary
+from rnnfast.forecast.model.pretrained import summary
 from rnnfast.forecast.settings import Settings
 
 

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from tqdm import tqdm
 
+from rnnfast import internals
 from rnnfast.forecast import processes
 from rnnfast.forecast.model.batch import Batch
 from rnnfast.forecast.model.graphs import replayed
@@ -127,7 +128,7 @@ def train(
                 losses += trainer.step()
                 step += 1
                 with torch.no_grad():
-                    torch._foreach_lerp_(averaged, trainer.parameters, max(0.005, 8 / (step + 7)))
+                    internals.lerp_all(averaged, trainer.parameters, max(0.005, 8 / (step + 7)))
                 bar.update()
                 if step == 1:
                     started = time.monotonic()

@@ -19,8 +19,8 @@ from rnnfast.forecast.limits import check_rows, check_size
 from rnnfast.forecast.model import scaling
 from rnnfast.forecast.model.batch import Batch
 from rnnfast.forecast.model.layout import Layout
-from rnnfast.forecast.pretrained.screen import screened
-from rnnfast.forecast.pretrained.summary import Cut, summarise
+from rnnfast.forecast.model.pretrained.screen import screened
+from rnnfast.forecast.model.pretrained.summary import Cut, summarise
 from rnnfast.forecast.settings import FEWEST_STEPS
 
 BATCH_VALUES = 2**21  # bounds the inputs and hidden states of a batch outside training

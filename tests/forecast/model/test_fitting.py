@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from rnnfast.forecast import pretrained
+from rnnfast.forecast.model import pretrained
 from rnnfast.forecast.model.heldout import HeldOut
 from rnnfast.forecast.model.train import Trainer
 from tests.forecast.samples import default, small, walks, waves

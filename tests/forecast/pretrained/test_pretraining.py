@@ -3,10 +3,10 @@ import safetensors.torch
 import torch
 from torch.utils._pytree import tree_leaves
 
-from rnnfast.forecast import pretrained
-from rnnfast.forecast.pretrained import __main__ as command
-from rnnfast.forecast.pretrained.decompose import decompose
-from rnnfast.forecast.pretrained.simulate import KINDS
+from rnnfast.forecast.model import pretrained
+from rnnfast.forecast.model.pretrained.decompose import decompose
+from rnnfast.forecast.pretraining import __main__ as command
+from rnnfast.forecast.pretraining.simulate import KINDS
 
 
 def test_every_kind_gives_finite_windows():

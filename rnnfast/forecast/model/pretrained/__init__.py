@@ -1,4 +1,4 @@
-"""The network that knows something before it sees the data: what it reads, and the simulated series that it learnt."""
+"""The network that knows something before it sees the data: its weights, and what it reads."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from rnnfast.forecast.model.network import Seq2Seq
-from rnnfast.forecast.pretrained import summary
+from rnnfast.forecast.model.pretrained import summary
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 

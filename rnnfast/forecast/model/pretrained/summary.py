@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from rnnfast.forecast.model.batch import Batch, Blend
 from rnnfast.forecast.model.distribution import OUTPUTS, Units, compress
 from rnnfast.forecast.model.network import Seq2Seq
-from rnnfast.forecast.pretrained.decompose import TINY, Parts, decompose, mean
+from rnnfast.forecast.model.pretrained.decompose import TINY, Parts, decompose, mean
 from rnnfast.forecast.settings import PRETRAINED
 
 BLOCKS = (*[1] * 26, 2, 2, 3, 4, 5, 7, 10, 14, 20, 30, 50, 90, 170, 340)  # steps in each, the latest first

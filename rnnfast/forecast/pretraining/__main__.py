@@ -1,4 +1,4 @@
-"""`python -m rnnfast.forecast.pretrained` makes the weights that the package ships, from simulated series alone."""
+"""`python -m rnnfast.forecast.pretraining` makes the weights that the package ships, from simulated series alone."""
 
 import argparse
 import itertools
@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map
 
 from rnnfast.forecast.model.batch import Batch
 from rnnfast.forecast.model.network import Seq2Seq
+from rnnfast.forecast.model.pretrained import summary
 from rnnfast.forecast.model.train import Plan, Trainer, seeded, train
-from rnnfast.forecast.pretrained import summary
-from rnnfast.forecast.pretrained.simulate import KINDS, Kind, Simulator
+from rnnfast.forecast.pretraining.simulate import KINDS, Kind, Simulator
 from rnnfast.forecast.settings import for_pretrained
 
 STEPS, BATCH_SIZE, LEARNING_RATE = 3600, 192, 6e-3
@@ -120,7 +120,7 @@ def pretrain(steps: int, seed: int) -> Seq2Seq:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m rnnfast.forecast.pretrained", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m rnnfast.forecast.pretraining", description=__doc__)
     parser.add_argument("out", type=Path, help="the safetensors file to write")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seed", type=int, default=0)
