@@ -48,7 +48,8 @@ def find_periods(panel: Panel) -> tuple[int, ...]:
             break
         # A day comes before its week, which has all of its evidence and more.
         parts = [part for part in range(3, best) if best % part == 0 and margin[part] > margin[best] / 2]
-        found.append(best if calendar or found else max(parts, key=margin.__getitem__, default=best))
+        nests = any(best % known == 0 for known in calendar + found)
+        found.append(best if nests else max(parts, key=margin.__getitem__, default=best))
         needed = needed.clip(min=3)
     # The shorter of two that nest adds nothing, unless the longer has many phases to estimate.
     periods = sorted({*found, *calendar})

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from rnnfast.forecast.data.panel import Panel
 from rnnfast.forecast.errors import DataError
@@ -13,6 +14,9 @@ from rnnfast.forecast.model.calibration import Calibration
 from rnnfast.forecast.model.distribution import Distribution
 from rnnfast.forecast.model.network import Seq2Seq
 from rnnfast.forecast.model.windows import Places, Windows
+from rnnfast.forecast.pretrained.summary import FEWEST_CONSTANT
+
+GUESSED_CHANGE = 0.1  # of the value in a step, for a series that has yet to show one
 
 
 class Forecast(NamedTuple):
@@ -53,6 +57,7 @@ def forecast(
     for batch in windows.batches(origins):
         part = Distribution.of(batch.predict(network, samples), batch.units)
         rows = slice(done, done := done + len(part.centre))
+        part = _guessed(part, windows, origins[rows]) if windows.settings.pretrained else part
         parts.append(calibration.applied(part, windows, origins[rows]))
         moments[:, rows] = parts[-1].moments()
     if not np.isfinite(moments).all():
@@ -66,6 +71,18 @@ def forecast(
             offset, (mean, std) = span.start - windows.panel.tracks[name].start, moments[:, rows, :, at]
             found.append(Forecast(name, times, own, targets, offset, mean, std, whole.part(rows, slice(None), at)))
     return found
+
+
+def _guessed(found: Distribution, windows: Windows, origins: torch.Tensor) -> Distribution:
+    """A few equal values give the network no scale to work in. They are taken to be the start of a random walk."""
+    few = windows.values(origins, torch.arange(1 - min(windows.history, FEWEST_CONSTANT), 1, device=origins.device))
+    last, seen = few[:, -1:].cpu(), ~few.isnan().cpu()
+    young = windows.ages(origins).cpu()[..., None] < FEWEST_CONSTANT
+    flat = young & ((few.cpu() == last) | ~seen).all(1, keepdim=True)
+    width = GUESSED_CHANGE * last.abs().where(found.knee == 0, 1) * windows.leads().cpu()[:, None].sqrt()
+    return found.moved(last.where(flat, torch.nan))._replace(
+        slopes=width[..., None].where(flat[..., None], found.slopes)
+    )
 
 
 def table(forecasts: Sequence[Forecast], levels: Sequence[float], truth: Panel | None = None) -> pd.DataFrame:

@@ -165,6 +165,10 @@ class Windows:
         values, seen = (_take(self._tables[kind], rows) for kind in ("values", "seen"))
         return values.where(inside[..., None] & (seen > 0), torch.nan)
 
+    def ages(self, origins: Tensor) -> Tensor:
+        """(B, 1): how many steps each series has had, up to the origin."""
+        return origins[:, None] + 1 - _take(self._tables["first"], origins)
+
     def naive(self, origins: Tensor, lag: int) -> Tensor:
         """(B, F, N): the last `lag` values of each history, repeated."""
         return self.values(origins, (self.leads() - 1) % lag + 1 - lag)

@@ -34,6 +34,13 @@ def test_any_series_of_two_values_gets_a_forecast_at_any_horizon(rng, length, ho
     assert table["forecast-median"][:12].between(35, 70).all()
 
 
+@pytest.mark.parametrize("value", [5, -5])
+def test_a_few_equal_values_go_on_with_wide_bands(value):
+    table = default(3).fit([value, value]).predict()
+    np.testing.assert_allclose(table[["forecast", "forecast-median"]], value, rtol=0.02)
+    assert (table["forecast-hi-80"] - table["forecast-lo-80"] > 1).all()
+
+
 def test_less_data_gives_wider_bands(rng):
     data = dated(rng.normal(50, 2, (60, 40)), "MS")
     few, many = (untuned(data[-length:], 6)["forecast-std"].median() for length in (3, 60))
