@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import rnnfast
-from rnnfast import functional, masks
+from rnnfast import functional
+from rnnfast.engine import masks
 from rnnfast.forecast.errors import check_choice, check_count
 from rnnfast.forecast.model import attention
 from rnnfast.forecast.model.graphs import replayed

@@ -13,8 +13,8 @@ from rnnfast.forecast.errors import DataError
 from rnnfast.forecast.model.calibration import Calibration
 from rnnfast.forecast.model.distribution import Distribution
 from rnnfast.forecast.model.network import Seq2Seq
+from rnnfast.forecast.model.pretrained.summary import FEWEST_CONSTANT
 from rnnfast.forecast.model.windows import Places, Windows
-from rnnfast.forecast.pretrained.summary import FEWEST_CONSTANT
 
 GUESSED_CHANGE = 0.1  # of the value in a step, for a series that has yet to show one
 
