@@ -6,6 +6,7 @@ import torch
 from rnnfast import engine
 
 os.environ["RNNFAST_STRICT"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(autouse=True)

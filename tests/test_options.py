@@ -10,16 +10,16 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import rnnfast
 from rnnfast.engine import masks
-from rnnfast_kernels.activations import NAMES
+from rnnfast_kernels.cell.operations import ACTIVATIONS
 from tests.cases import KINDS, draw_case, pair, random_state
 from tests.compare import check_layer
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name):
-    other = NAMES[NAMES.index(name) - 1]
+    other = ACTIVATIONS[ACTIVATIONS.index(name) - 1]
     x = 4 * torch.randn(3, 5, 6, dtype=torch.float64)  # large enough to reach the flat parts
     check_layer(rnnfast.RNN(6, 11, nonlinearity=name, dtype=torch.float64), x)
     for cls in (rnnfast.LSTM, rnnfast.GRU):
