@@ -10,6 +10,7 @@ from torch import Tensor
 from rnnfast import engine, internals
 from rnnfast.engine import export, inputs, masks, route
 from rnnfast.engine.plan import Lengths
+from rnnfast.engine.session import session
 from rnnfast.tracing.loop import Loop, UnfusedWarning, filled
 from rnnfast.tracing.reach import reach
 from rnnfast.tracing.record import Unfusable
@@ -81,7 +82,7 @@ def sequences_and_state(
     results: Sequence[Tensor]
     if torch.compiler.is_dynamo_compiling() and internals.may_break_graph():
         internals.break_graph()  # this function then runs outside the graph, which beats compiling T copies of the step
-    if (detour := route.watcher()) or torch.compiler.is_dynamo_compiling() or route.session.reference_only:
+    if (detour := route.watcher()) or torch.compiler.is_dynamo_compiling() or session.reference_only:
         with _unchanging(step) if detour and detour.exported else contextlib.nullcontext():
             results, last = route.loop("a scan")(flat_step, filled(sequences, flags), states, outputs, flags=flags)
         engine.note("the loop in torch, because a tracer, a FLOP counter or a transform is active")

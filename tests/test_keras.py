@@ -78,7 +78,9 @@ def padded():
 
 
 def kernels_run(function, *args, **kwargs):
-    return rnnfast.explain(function, *args, **kwargs).count("CPU kernel")
+    with torch.random.fork_rng(()), rnnfast.engine.logging_to(log := []):
+        function(*args, **kwargs)
+    return sum("CPU kernel" in line for line in log)
 
 
 def results(layer, x, state, **arguments):

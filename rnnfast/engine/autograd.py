@@ -50,6 +50,7 @@ class Fused:
 
     def __init__(self, problem: Problem, form: str, device: torch.device, program: Program) -> None:
         self._problem, self._form, self._device, self._program = problem, form, device, program
+        self.description = program.description
         self._inputs, self._outputs = specs(problem, form)
         self._gate = Gate(self._inputs, device, lambda *strides: program.forward(strides))
         self._results = [spec.dense() for spec in self._outputs]

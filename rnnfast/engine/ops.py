@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rnnfast import backends, internals
 from rnnfast.backends import interpreter
-from rnnfast.engine import gate
+from rnnfast.engine import gate, session
 from rnnfast.engine.autograd import Fused, Grads, Recorded, in_torch, interpreted_gradients, specs
 from rnnfast_kernels.cell.builtin import builtin
 from rnnfast_kernels.problem import Problem
@@ -87,6 +87,7 @@ def _forward(tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
     """The ticket, then the outputs."""
     ticket = tensors[0].new_zeros(1, dtype=torch.uint8)
     if fused := _fused(ticket.device, *arguments):
+        session.note(fused.description)
         outputs, saved = fused.forward(tensors)
         ticket.untyped_storage().rnnfast = fused, saved  # type: ignore[attr-defined]
         return [ticket, *outputs]

@@ -18,7 +18,8 @@ from rnnfast import internals
 from rnnfast.engine import inputs, masks, operator, route
 from rnnfast.engine.autograd import Run
 from rnnfast.engine.inputs import Extras, Settings
-from rnnfast.engine.route import Route, Surroundings, session
+from rnnfast.engine.route import Route, Surroundings
+from rnnfast.engine.session import session
 from rnnfast_kernels.problem import Problem
 
 Lengths = Tensor | Sequence[int] | None

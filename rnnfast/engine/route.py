@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,20 +15,13 @@ from rnnfast.backends import BACKENDS, Program, Unsupported
 from rnnfast.engine import export, masks, operator, ops, race
 from rnnfast.engine.autograd import Fused, Run, in_torch, specs
 from rnnfast.engine.inputs import HALVES, autocasts
+from rnnfast.engine.session import session
 from rnnfast.reference import Equations
 from rnnfast_kernels.cell.builtin import builtin
 from rnnfast_kernels.problem import ANY_ROWS, Problem
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 BENCHMARKED_PROGRAMS = 3
-
-
-class Session(threading.local):
-    reference_only = False
-    log: list[str] | None = None
-
-
-session = Session()
 
 
 class Detour(NamedTuple):
@@ -269,36 +261,3 @@ def _padded(problem: Problem, run: Run, tensors: Sequence[Tensor]) -> Sequence[T
     sequences, flags = tuple(map(packing.pad, named.sequences)), masks.upload(named.flags, device)
     results = run(named._replace(sequences=sequences, flags=flags, starts=None).flat())
     return [*map(packing.pack, results[: problem.outputs]), *results[problem.outputs :]]
-
-
-def note(line: str) -> None:
-    """Tells `explain`, if it is listening, what ran a call."""
-    if not torch.compiler.is_dynamo_compiling() and session.log is not None:
-        session.log.append(line)
-
-
-@contextlib.contextmanager
-def _setting(name: str, value: object) -> Iterator[None]:
-    previous = getattr(session, name)
-    setattr(session, name, value)
-    try:
-        yield
-    finally:
-        setattr(session, name, previous)
-
-
-@contextlib.contextmanager
-def recording() -> Iterator[None]:
-    """Within this block the thread's layers are plain torch operations, which `scan` can record."""
-    before = session.reference_only, session.log
-    session.reference_only, session.log = True, None
-    try:
-        yield
-    finally:
-        session.reference_only, session.log = before
-
-
-# Within this block the thread's layers run through `rnnfast.reference`, with the same random masks.
-reference_only = functools.partial(_setting, "reference_only", True)
-# Within this block the thread's layers append to the given list a line about what runs them.
-logging_to: Callable[[list[str]], contextlib.AbstractContextManager[None]] = functools.partial(_setting, "log")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rnnfast import backends, internals
 from rnnfast.engine import frozen
-from rnnfast.engine.route import note, session
+from rnnfast.engine.session import note, session
 
 Frames = TypeVar("Frames", Tensor, np.ndarray)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from rnnfast import backends, internals, reference
-from rnnfast.engine import inputs, plan, route
+from rnnfast.engine import inputs, plan, route, session
 from rnnfast.tracing.lower import Lowered, lower
 from rnnfast.tracing.reach import reach
 from rnnfast.tracing.record import Recording, Unfusable
@@ -46,13 +46,13 @@ class Loop:
     def run(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The outputs and the last states."""
         if self._x[0].shape[0] <= RECORDED_STEPS or not self._first[0].numel():
-            route.note("the loop in torch, because there is too little to fuse")
+            session.note("the loop in torch, because there is too little to fuse")
         else:
             try:
                 results = self._fused(self._record())
                 return results[: self._outputs], results[self._outputs :]
             except Unfusable as obstacle:
-                route.note(f"the loop in torch, because of {obstacle}")
+                session.note(f"the loop in torch, because of {obstacle}")
                 name = getattr(self._step, "__name__", type(self._step).__name__)
                 if not isinstance(obstacle.__cause__, backends.KernelFailure):  # which has had its own warning
                     _warn_once(f"rnnfast.scan runs {name} as a Python loop, because of {obstacle}")
@@ -97,7 +97,7 @@ class Loop:
         hooks = (
             saved_tensors_hooks(Tensor.detach, Tensor.detach) if internals.saving_hooks() else contextlib.nullcontext()
         )
-        with route.recording(), hooks, recording:
+        with session.recording(), hooks, recording:
             results = self._flat_step(recording.tensors[: len(rows)], recording.tensors[len(rows) :])
         recording.results = tuple(map(recording.encode, results))
         del results

@@ -90,7 +90,8 @@ def _place(name: Hashable, observed: Observed, spacing: Spacing) -> Placed:
     gaps = np.diff(ticks)
     if (uneven := (gaps == 0) | (gaps % spacing.size != 0)).any():
         first, second = given[kept][uneven.argmax() :][:2]
-        cause = f"but the step is {spacing}" if uneven.mean() < 0.5 else "and its times have no regular step"
+        has_step = uneven.mean() < 0.5 or len(np.unique(np.diff(given.to_numpy()))) == 1
+        cause = f"but the step is {spacing}" if has_step else "and its times have no regular step"
         raise DataError(
             f"{listing([name])} goes from {show(first)} to {show(second)}, {cause}; {_resampling(observed)}"
         )
