@@ -39,7 +39,8 @@ def find_periods(panel: Panel) -> tuple[int, ...]:
     series = list(_samples(panel, max(8, int(np.median(panel.lengths)))))
     needed = np.full(LONGEST_SEASON + 1, UNCALLED_FOR_EVIDENCE if panel.spacing.days else OTHER_EVIDENCE)
     if not panel.spacing.days:
-        needed[list(USUAL_PERIODS)] = USUAL_EVIDENCE
+        room = max(12, np.median(panel.lengths) / 3)  # two long swings look like a season by chance
+        needed[[period for period in USUAL_PERIODS if period <= room]] = USUAL_EVIDENCE
 
     found: list[int] = []
     while series and len(found) < 2:
