@@ -8,8 +8,9 @@ TORCH_TOOLKIT := cuda-toolkit[cudart,nvjitlink,nvrtc]==13.0.3
 demo: .venv/demo-ready
 	$(BIN)/rnnfast demo
 
+# Workers share the cores, so a thread that spins while it waits only holds up another.
 test: .venv/test-ready
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 # The CUDA tests on the compiler that a CUDA build of torch brings. `make test` has the newest.
 test-cuda-13.0: build/cuda-13.0/ready

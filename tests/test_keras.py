@@ -366,11 +366,11 @@ def test_accelerate_and_restore_a_loaded_model(cell, tmp_path):
     expected, config, weights = model.predict(x, verbose=0), model.to_json(), list(map(id, model.weights))
 
     assert rnnfast.accelerate(model) is model
-    assert kernels_run(model.predict, x, verbose=0) == 4
+    assert kernels_run(model.predict, x, verbose=0) == 3 + T  # TimeDistributed calls its layer T times
     assert list(map(id, model.weights)) == weights
     torch.testing.assert_close(model.predict(x, verbose=0), expected)
     model.save(path)
-    assert kernels_run(keras.saving.load_model(path).predict, x, verbose=0) == 4
+    assert kernels_run(keras.saving.load_model(path).predict, x, verbose=0) == 3 + T
 
     assert rnnfast.restore(model) is model
     assert kernels_run(model.predict, x, verbose=0) == 0

@@ -140,11 +140,12 @@ def filled(x: Sequence[Tensor], flags: Tensor | None, part: slice = slice(None))
     """
     if flags is None:
         return [tensor[part] for tensor in x]
-    skip = (flags & SKIP).flatten()
-    place, batch = skip.argmin(0, keepdim=True), flags.shape[1]
-    rows = [tensor.detach()[place // batch, place % batch] for tensor in x]
+    skip = (flags & SKIP).long()
+    step = skip.amin(1).argmin(0, keepdim=True)
+    place = skip.index_select(0, step)[0].argmin(0, keepdim=True)
+    rows = [tensor.detach().index_select(0, step).index_select(1, place) for tensor in x]
     rows = [row.nan_to_num() if row.is_floating_point() else row for row in rows]
-    skipped = skip.view(flags.shape)[part].bool()
+    skipped = skip[part].bool()
     return [torch.where(reference.by_row(skipped, t), row, t[part]) for t, row in zip(x, rows, strict=True)]
 
 

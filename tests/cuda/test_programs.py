@@ -15,6 +15,7 @@ from emulator import cublas
 from emulator.backend import forget_kernels
 from rnnfast import backends, engine
 from rnnfast.backends import cuda as backend
+from rnnfast.backends.cuda import loading
 from rnnfast_kernels.cell.builtin import builtin
 from rnnfast_kernels.cuda.device import compiler
 from rnnfast_kernels.cuda.plan.arguments import Sums
@@ -167,9 +168,9 @@ def test_each_further_program_is_built_only_when_it_is_asked_for(emulated):
     problem = Problem(builtin("rnn"), "float32", 2, 3, (3,), 8)
     programs = backend.programs(problem, emulated.device, True)
     first = next(programs)
-    assert len(emulated.driver.launches) == 1  # its check
+    assert len(loading._loaded) == 1
     assert next(programs).description != first.description
-    assert len(emulated.driver.launches) == 2
+    assert len(loading._loaded) == 2
 
 
 def test_nothing_is_built_during_graph_capture(emulated):
