@@ -62,11 +62,16 @@ class ScanCase(NamedTuple):
     def contest(self) -> Contest:
         shape, mode = self.shape, self.mode
         make: Any = getattr(importlib.import_module(PUBLISHED), self.published) if self.published else CELLS[self.cell]
+        if "Antisymmetric" in self.published:  # their default Euler step of one, undamped, is unstable
+            make = partial(make, epsilon=0.1, gamma=0.1)
         cell, x = make(shape.inputs, shape.hidden).to(self.device), torch.randn(shape[:3], device=self.device)
         work = Workload(mode, torch.randn(shape.steps, shape.batch, shape.hidden, device=self.device))
         zeros = x.new_zeros(shape.batch, shape.hidden)
         if self.published:
-            x, first = x / 8, tree_map(torch.zeros_like, cell(x[0]))  # several of them blow up on inputs of size one
+            # As initialised, several blow up or are chaotic, so that their own float32 loop strays from float64.
+            for parameter in cell.parameters():
+                parameter.detach().div_(8)
+            x, first = x / 8, tree_map(torch.zeros_like, cell(x[0]))
         else:
             first = (zeros,) * cell.states if cell.states > 1 else zeros
 
